@@ -1,0 +1,1 @@
+"""An OpenAI-compatible gateway that keeps LLM serving responsive under overload."""

@@ -1,0 +1,1 @@
+"""One typed schema, from which flags and file keys both derive."""

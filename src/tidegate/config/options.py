@@ -1,0 +1,53 @@
+"""The options that `serve` and `engine` share. A field's description is its flag's help."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tidegate.core.order import SchedulingPolicy
+
+
+class ServerOptions(Struct, kw_only=True, forbid_unknown_fields=True):
+    host: Annotated[str, Meta(description="Address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="Port to listen on; 0 takes a free one.")] = 8000
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="Least severe level that is logged.")
+    ] = "info"
+    scheduling_policy: Annotated[
+        SchedulingPolicy, Meta(description="`priority` serves lower values first; `fcfs` ignores them.")
+    ] = "priority"
+    max_body_bytes: Annotated[int, Meta(ge=1, description="Largest request body.")] = 64 * 2**20
+
+
+class ModelOptions(ServerOptions, kw_only=True):
+    """What the embedded engine runs, and how. `serve MODEL` hands these to its child."""
+
+    model: Annotated[str | None, Meta(description="Hugging Face name or folder of the model to run.")] = None
+    served_model_name: Annotated[str | None, Meta(description="The model's name in the API.")] = None
+    device: Annotated[str, Meta(description="`auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"], Meta(description="Type of the weights.")
+    ] = "auto"
+    max_num_seqs: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Sequences run at once: 16 on a CPU, 256 on a GPU.")
+    ] = None
+    max_num_batched_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Tokens computed in one step.")
+    ] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None, Meta(description="Longest prompt plus answer; the model's own if unset.")
+    ] = None
+    enable_prefix_caching: Annotated[bool, Meta(description="Reuse the KV blocks of shared prefixes.")] = True
+    lora_modules: Annotated[list[str], Meta(description="LoRA adapters in PEFT's format, as NAME=PATH.")] = []
+
+
+class EngineConfig(ModelOptions, kw_only=True):
+    """`tidegate engine`."""
+
+    max_waiting_queue_length: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="Sequences that may wait for a slot; 0 lets none wait. Unbounded if unset."),
+    ] = None
+    queue_timeout_secs: Annotated[
+        Annotated[float, Meta(gt=0)] | None, Meta(description="Longest wait for a slot. Unlimited if unset.")
+    ] = None

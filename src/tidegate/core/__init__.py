@@ -1,0 +1,1 @@
+"""Every decision, without I/O: events and `now` go in, decisions come out."""

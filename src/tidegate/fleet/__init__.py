@@ -1,0 +1,1 @@
+"""What is known of engines: dialects, probes and discovery."""

@@ -1,0 +1,1 @@
+"""HTTP in and out. It carries out the decisions of the core."""

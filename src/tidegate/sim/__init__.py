@@ -1,0 +1,1 @@
+"""Traces, modelled engines, replay and reports: the same core in virtual time."""

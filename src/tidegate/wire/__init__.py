@@ -1,0 +1,1 @@
+"""What the APIs look like: routes, bodies, events and errors."""

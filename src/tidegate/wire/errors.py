@@ -1,0 +1,67 @@
+"""Errors, in the shape that each API's clients expect."""
+
+import math
+from typing import Any
+
+import msgspec
+
+_OPENAI_TYPES = {
+    400: "BadRequestError",
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    502: "BadGatewayError",
+    503: "ServiceUnavailableError",
+    504: "GatewayTimeoutError",
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class ApiError(Exception):
+    """An answer other than success. A refusal also has a reason and a time to come back."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        reason: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(status, message, param, reason, retry_after_s)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.reason = reason
+        self.retry_after_s = retry_after_s
+
+    def headers(self) -> dict[str, str]:
+        headers = {}
+        if self.reason:
+            headers["x-tidegate-reason"] = self.reason
+        if self.retry_after_s is not None:
+            headers["retry-after"] = str(math.ceil(self.retry_after_s))
+            headers["retry-after-ms"] = str(round(self.retry_after_s * 1000))
+        return headers
+
+    def openai_body(self) -> bytes:
+        kind = _OPENAI_TYPES.get(self.status, "BadRequestError" if self.status < 500 else "InternalServerError")
+        return self._encode({}, message=self.message, type=kind, param=self.param, code=self.status)
+
+    def anthropic_body(self) -> bytes:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return self._encode({"type": "error"}, type=kind, message=self.message)
+
+    def _encode(self, envelope: dict[str, Any], **error: Any) -> bytes:
+        if self.reason:
+            error["reason"] = self.reason
+        return msgspec.json.encode({**envelope, "error": error})
