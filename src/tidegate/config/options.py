@@ -37,6 +37,10 @@ class ModelOptions(ServerOptions, kw_only=True):
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None, Meta(description="Longest prompt plus answer; the model's own if unset.")
     ] = None
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Size of the KV cache: 2 GiB on a CPU, 80% of what is free on a GPU."),
+    ] = None
     enable_prefix_caching: Annotated[bool, Meta(description="Reuse the KV blocks of shared prefixes.")] = True
     lora_modules: Annotated[list[str], Meta(description="LoRA adapters in PEFT's format, as NAME=PATH.")] = []
 
