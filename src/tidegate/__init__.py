@@ -1,1 +1,8 @@
-"""An OpenAI-compatible gateway that keeps LLM serving responsive under overload."""
+"""An OpenAI-compatible gateway that keeps LLM serving responsive under overload.
+
+These three names are the whole public Python surface; every module below is private.
+"""
+
+from tidegate.core.admission import AdmissionLimits, EngineAdmission, EngineMetrics
+
+__all__ = ["AdmissionLimits", "EngineAdmission", "EngineMetrics"]

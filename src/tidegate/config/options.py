@@ -29,13 +29,15 @@ class ModelOptions(ServerOptions, kw_only=True):
         Literal["auto", "float32", "float16", "bfloat16"], Meta(description="Type of the weights.")
     ] = "auto"
     max_num_seqs: Annotated[
-        Annotated[int, Meta(ge=1)] | None, Meta(description="Sequences run at once: 16 on a CPU, 256 on a GPU.")
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Sequences run at once: 16 on a CPU, 256 on a GPU."),
     ] = None
     max_num_batched_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None, Meta(description="Tokens computed in one step.")
     ] = None
     max_model_len: Annotated[
-        Annotated[int, Meta(ge=2)] | None, Meta(description="Longest prompt plus answer; the model's own if unset.")
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="Longest prompt plus answer; the model's own if unset."),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1)] | None,

@@ -54,11 +54,15 @@ class ApiError(Exception):
         return headers
 
     def openai_body(self) -> bytes:
-        kind = _OPENAI_TYPES.get(self.status, "BadRequestError" if self.status < 500 else "InternalServerError")
+        kind = _OPENAI_TYPES.get(
+            self.status, "BadRequestError" if self.status < 500 else "InternalServerError"
+        )
         return self._encode({}, message=self.message, type=kind, param=self.param, code=self.status)
 
     def anthropic_body(self) -> bytes:
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "invalid_request_error" if self.status < 500 else "api_error"
+        )
         return self._encode({"type": "error"}, type=kind, message=self.message)
 
     def _encode(self, envelope: dict[str, Any], **error: Any) -> bytes:

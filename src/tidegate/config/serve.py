@@ -1,0 +1,131 @@
+"""The options of `tidegate serve`. A field is a file key and, unless it holds tables, a flag."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tidegate.config.options import ModelOptions
+from tidegate.core.settings import Bucket, Count, PolicyName, Positive, SloOrder
+
+Size = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0)]
+DialectName = Literal["vllm", "sglang", "llama-server", "ollama", "tidegate", "openai"]
+
+
+def doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class WorkerConfig(Struct, kw_only=True, forbid_unknown_fields=True, frozen=True):
+    """One engine, with more than its URL."""
+
+    url: str
+    role: Literal["plain", "prefill", "decode"] = "plain"
+    dialect: DialectName | None = None  # probed if unset
+    api_key: str | None = None
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    max_num_seqs: Count | None = None  # for an engine that does not say
+
+
+class TenantConfig(Struct, kw_only=True, forbid_unknown_fields=True):
+    keys: list[str] = []  # plain, or `sha256:` and the hex digest
+    weight: Positive = 1.0
+    best_priority: int = 0
+    ttft_slo_ms: Positive | None = None
+    tpot_slo_ms: Positive | None = None
+    max_concurrent_requests: Count | None = None
+    tokens_per_minute: Count | None = None
+    batch: bool = False
+    user_header: str | None = None
+
+
+class ModelConfig(Struct, kw_only=True, forbid_unknown_fields=True):
+    ttft_slo_ms: Positive | None = None
+    tpot_slo_ms: Positive | None = None
+    tokenizer_path: str | None = None
+
+
+class ServeConfig(ModelOptions, kw_only=True):
+    """`tidegate serve`."""
+
+    # Engines.
+    worker_urls: Annotated[list[str], doc("Engines that already run.")] = []
+    workers: list[WorkerConfig] = []
+    worker_file: Annotated[str | None, doc("A watched file with one engine URL a line.")] = None
+    worker_dns: Annotated[
+        list[str], doc("URLs whose host name resolves to one address for each engine.")
+    ] = []
+    worker_api_key: Annotated[str | None, doc("The key that engines require.")] = None
+    worker_ca_file: Annotated[str | None, doc("Certificates to trust for https engines.")] = None
+    probe_interval_secs: Annotated[Positive, doc("Time between two load probes of an engine.")] = 0.25
+    report_stale_secs: Annotated[Positive, doc("Age at which a load report counts as unknown.")] = 5.0
+
+    # The queue.
+    max_waiting_queue_length: Annotated[Size, doc("Sequences that may wait; 0 lets none wait.")] = 1024
+    max_waiting_bytes: Annotated[Count, doc("Request bytes that may wait, in each class.")] = 2**30
+    queue_timeout_secs: Annotated[Positive, doc("Longest wait in the queue.")] = 60.0
+    batch_queue_length: Annotated[Size, doc("Batch sequences that may wait; 0 lets none wait.")] = 65_536
+    batch_floor: Annotated[
+        float, Meta(ge=0, lt=1, description="Share of tokens that waiting batch work gets in any case.")
+    ] = 0.05
+    refusal_status: Annotated[Literal[503, 429], doc("HTTP status of a refusal for load.")] = 503
+
+    # Targets and placement.
+    ttft_slo_ms: Annotated[Positive | None, doc("Target for the time to the first token.")] = None
+    tpot_slo_ms: Annotated[Positive | None, doc("Target for the mean time between tokens.")] = None
+    pacing: Annotated[Literal["auto", "off"], doc("With `off`, only the caps hold a request back.")] = "auto"
+    policy: Annotated[PolicyName, doc("How an engine is chosen.")] = "auto"
+    prefill_policy: Annotated[PolicyName | None, doc("How a prefill engine is chosen.")] = None
+    decode_policy: Annotated[PolicyName | None, doc("How a decode engine is chosen.")] = None
+    bucket_config: Annotated[str | None, doc("A file of buckets, ours or sgl-router's.")] = None
+    buckets: list[Bucket] = []
+    ttft_slo: Annotated[SloOrder, doc("How a TTFT target orders buckets.")] = "disabled"
+    tps_slo: Annotated[SloOrder, doc("How a tokens-a-second target orders buckets.")] = "disabled"
+    tokenizer_path: Annotated[str | None, doc("A tokenizer's name or path, which makes lengths exact.")] = (
+        None
+    )
+    models: dict[str, ModelConfig] = {}
+
+    # Caps, for each engine.
+    max_running_requests: Annotated[Count | None, doc("Cap on the sequences that an engine runs.")] = None
+    max_waiting_requests: Annotated[Count | None, doc("Cap on the sequences in an engine's own queue.")] = (
+        None
+    )
+    max_kv_tokens: Annotated[Count | None, doc("Cap on an engine's KV tokens in use.")] = None
+    max_pending_prefill_tokens: Annotated[Count | None, doc("Cap on an engine's unread prompt tokens.")] = (
+        None
+    )
+    max_inflight_requests: Annotated[Count | None, doc("Cap on our own requests on an engine.")] = None
+    admission: Annotated[str | None, doc("An `EngineAdmission` of your own, as MODULE:NAME.")] = None
+
+    # Failures.
+    connect_timeout_secs: Annotated[Positive, doc("Longest time to connect to an engine.")] = 5.0
+    first_byte_timeout_secs: Annotated[Positive, doc("Longest wait for a stream's first event.")] = 600.0
+    stream_idle_timeout_secs: Annotated[Positive, doc("Longest silence within an answer.")] = 600.0
+    request_timeout_secs: Annotated[Positive, doc("Longest wait for an answer that does not stream.")] = (
+        3600.0
+    )
+    retry_max_retries: Annotated[Size, doc("Further attempts after an engine fails; 0 makes none.")] = 2
+    cb_threshold: Annotated[Count, doc("Failures in a row that open an engine's breaker.")] = 5
+    cb_cool_down_secs: Annotated[Positive, doc("Time until an open breaker allows a trial.")] = 10.0
+
+    # Clients.
+    api_key: Annotated[str | None, doc("A key for clients that belong to no configured tenant.")] = None
+    admin_key: Annotated[str | None, doc("The key for admin routes and the status page.")] = None
+    tenants: dict[str, TenantConfig] = {}
+    user_header: Annotated[str | None, doc("A header that tells the users of one key apart.")] = None
+    ssl_certfile: Annotated[str | None, doc("Certificate chain, to serve TLS.")] = None
+    ssl_keyfile: Annotated[str | None, doc("The certificate's private key.")] = None
+    max_connections: Annotated[Count, doc("Client connections open at once.")] = 65_536
+    max_header_bytes: Annotated[Count, doc("Largest request line and headers.")] = 65_536
+    max_sequences_per_request: Annotated[Count, doc("Largest `n` times number of prompts.")] = 1024
+    client_timeout_secs: Annotated[
+        Positive, doc("Time that a client has to send a request, to read on, and to stay idle.")
+    ] = 120.0
+
+    # Operations.
+    shutdown_delay_secs: Annotated[Seconds, doc("Time to go on accepting after SIGTERM.")] = 0.0
+    shutdown_drain_secs: Annotated[Seconds, doc("Time to finish accepted requests after that.")] = 30.0
+    access_log: Annotated[bool, doc("Write one JSON line a request to standard output.")] = True
+    request_log: Annotated[str | None, doc("Append a trace of requests, without text, to this file.")] = None
+    shared_state: Annotated[str | None, doc("URL of a Valkey or Redis that replicas share.")] = None

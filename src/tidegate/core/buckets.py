@@ -1,0 +1,46 @@
+"""Which buckets fit a request, and in which order they are tried."""
+
+import math
+
+from tidegate.core.request import Request
+from tidegate.core.settings import Bucket, Settings, SloOrder
+
+
+def fitting_buckets(request: Request, settings: Settings) -> list[Bucket]:
+    """Empty only if the length is exact: an estimate that fits nowhere goes to the nearest bucket."""
+    fitting = [bucket for bucket in settings.buckets if not _excess_tokens(bucket, request)]
+    if not fitting and not request.exact:
+        return [min(settings.buckets, key=lambda bucket: _excess_tokens(bucket, request))]
+    if len(fitting) > 1:
+        fitting.sort(key=lambda bucket: _preference(bucket, request, settings))
+    return fitting
+
+
+def context_tokens(request: Request) -> int:
+    return (request.input_tokens or request.prompt_tokens) + (request.max_output_tokens or 0)
+
+
+def _excess_tokens(bucket: Bucket, request: Request) -> float:
+    length = request.input_tokens or request.prompt_tokens
+    return max(
+        0,
+        bucket.min_input_tokens - length,
+        length - (bucket.max_input_tokens or math.inf),
+        context_tokens(request) - (bucket.max_context_tokens or math.inf),
+    )
+
+
+def _preference(bucket: Bucket, request: Request, settings: Settings) -> tuple[int, float, int, str]:
+    ttft_s = bucket.ttft_ms and bucket.ttft_ms / 1000
+    tpot_s = bucket.tokens_per_second and 1 / bucket.tokens_per_second
+    unmet = _is_unwanted(settings.ttft_slo, ttft_s, request.ttft_target_s)
+    unmet_too = _is_unwanted(settings.tps_slo, tpot_s, request.tpot_target_s)
+    capacity_tokens = bucket.max_input_tokens or bucket.max_context_tokens or math.inf
+    return unmet + unmet_too, capacity_tokens, bucket.rank, bucket.id
+
+
+def _is_unwanted(order: SloOrder, offered_s: float | None, target_s: float | None) -> bool:
+    if order == "disabled" or target_s is None:
+        return False
+    meets = offered_s is not None and offered_s <= target_s
+    return meets != (order == "slo_first")

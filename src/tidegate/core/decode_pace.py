@@ -1,0 +1,113 @@
+"""How many tokens a second an engine emits, and how far its streams are ahead of their targets."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from itertools import count
+from typing import TYPE_CHECKING
+
+from tidegate.core.averages import Ratio
+from tidegate.core.request import PACE_GRACE_TOKENS
+
+if TYPE_CHECKING:
+    from tidegate.core.engine import Flight
+
+# Streams are steered to this share of their target gap; the rest absorbs our errors.
+TARGET_MARGIN = 0.9
+SAMPLE_S = 0.1
+MEMORY_S = 2.0  # longer than a large prompt's stall, shorter than an answer
+TARGET_MEMORY_S = 30.0
+
+
+class DecodePace:
+    def __init__(self) -> None:
+        self.streams: set[Flight] = set()
+        self.best_gap_s = math.inf
+        self._solo_gap_s = 0.0  # the gap of a stream that had the engine to itself
+        self._throughput = Ratio()
+        self._due: list[tuple[float, int, Flight]] = []  # a heap of lower bounds, raised when read
+        self._tiebreak = count()
+        self._tokens = self._stream_seconds = 0.0  # since the last sample
+        self._counted_s = self._sampled_s = self._learned_s = 0.0
+        self._target_s, self._target_until_s = math.inf, -math.inf
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Over all sequences; 0 until something is known."""
+        return self._throughput.value
+
+    def target_gap_s(self, own_target_s: float | None, now: float) -> float | None:
+        """The gap to keep: the tightest recent target, unless the engine misses that even alone."""
+        if own_target_s is not None and (own_target_s <= self._target_s or now > self._target_until_s):
+            self._target_s, self._target_until_s = own_target_s, now + TARGET_MEMORY_S
+        if now > self._target_until_s or self._solo_gap_s > self._target_s:
+            return None
+        return self._target_s * TARGET_MARGIN
+
+    def on_first_token(self, flight: Flight, paced: bool, now: float) -> None:
+        self._count_time(now)
+        if not self.streams:
+            self._sampled_s = now
+        self.streams.add(flight)
+        if paced and flight.request.tpot_target_s is not None:
+            heapq.heappush(self._due, (now, next(self._tiebreak), flight))
+
+    def on_tokens(self, flight: Flight, tokens: int, now: float) -> None:
+        if flight not in self.streams:
+            return
+        self._tokens += tokens / flight.request.sequences
+        if now - self._sampled_s >= SAMPLE_S:
+            self._count_time(now)
+            engine = flight.engine
+            decoding = max(engine.sequences - len(engine.prefill.pending), 1)
+            self._learn(self._tokens, self._stream_seconds, decoding, now)
+            self._tokens = self._stream_seconds = 0.0
+            self._sampled_s = now
+
+    def on_whole_answer(self, flight: Flight, prefill_s: float, now: float) -> None:
+        """Without streams to watch, an answer's duration gives its mean gap."""
+        if not self.streams:
+            tokens = max(flight.request.output_tokens / flight.request.sequences, PACE_GRACE_TOKENS)
+            elapsed_s = now - flight.started_s
+            company = (flight.company + flight.engine.sequences) / 2
+            self._learn(tokens, max(elapsed_s - prefill_s, elapsed_s / 2), company, now)
+
+    def forget(self, flight: Flight, now: float) -> None:
+        if flight in self.streams:
+            self._count_time(now)
+            self.streams.remove(flight)
+            if not self.streams:
+                self._due.clear()
+
+    def can_stall(self, stall_s: float, now: float) -> bool:
+        """Whether every stream would still be on pace after standing still for so long."""
+        due = self._due
+        while due and due[0][0] < now + stall_s:
+            _, tiebreak, flight = due[0]
+            request = flight.request
+            if flight not in self.streams or request.first_token_s is None or request.tpot_target_s is None:
+                heapq.heappop(due)
+                continue
+            gap_s = request.tpot_target_s * TARGET_MARGIN
+            tokens = max(request.output_tokens / request.sequences, PACE_GRACE_TOKENS)
+            due_s = request.first_token_s + gap_s * tokens
+            if due_s >= now + stall_s:
+                heapq.heapreplace(due, (due_s, tiebreak, flight))
+            elif due_s < now - gap_s * PACE_GRACE_TOKENS:
+                heapq.heappop(due)  # beyond saving, and must not hold the engine for ever
+            else:
+                return False
+        return True
+
+    def _count_time(self, now: float) -> None:
+        self._stream_seconds += len(self.streams) * (now - self._counted_s)
+        self._counted_s = now
+
+    def _learn(self, tokens: float, seconds: float, sequences: float, now: float) -> None:
+        """Some sequences gave `tokens` in `seconds` between them; the others are taken to be as fast."""
+        self._throughput.add(tokens * sequences, seconds, math.exp((self._learned_s - now) / MEMORY_S))
+        self._learned_s = now
+        gap_s = seconds / tokens
+        self.best_gap_s = min(self.best_gap_s, gap_s)
+        self._solo_gap_s = gap_s if sequences <= 1 else min(self._solo_gap_s, gap_s)

@@ -1,0 +1,47 @@
+"""The closed sets of ways in which a request can end."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    REFUSED = "refused"
+    CANCELLED = "cancelled"  # the client left
+    INVALID = "invalid"  # the engine answered 4xx
+    FAILED = "failed"
+
+
+class Reason(StrEnum):
+    """Why a request was refused."""
+
+    QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+    DISPLACED = "displaced"
+    DEADLINE = "deadline"
+    DRAINING = "draining"
+    NO_ENGINE = "no_engine"
+    MAX_RUNNING_REQUESTS = "max_running_requests"
+    MAX_WAITING_REQUESTS = "max_waiting_requests"
+    MAX_KV_TOKENS = "max_kv_tokens"
+    MAX_PENDING_PREFILL_TOKENS = "max_pending_prefill_tokens"
+    MAX_INFLIGHT_REQUESTS = "max_inflight_requests"
+    TENANT_CONCURRENCY = "tenant_concurrency"
+    TENANT_TOKENS = "tenant_tokens"
+    NO_BUCKET = "no_bucket"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: Reason
+    retry_after_s: float
+    held_by: tuple[str, ...] = ()  # the caps and pacing holds that kept its engines closed
+
+
+@dataclass(slots=True)
+class Usage:
+    """Token counts as the engine reported them."""
+
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int | None = None

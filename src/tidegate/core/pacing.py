@@ -1,0 +1,97 @@
+"""Hand an engine a request only when it can start it soon, without making running streams late.
+
+An engine with nothing of ours always takes a request, so no estimate can leave it idle.
+docs/pacing.md explains the method.
+"""
+
+import math
+from enum import StrEnum
+
+from tidegate.core.engine import Engine
+from tidegate.core.request import Request
+from tidegate.core.snapshot import Snapshot
+
+PREFILL_HORIZON_S = 0.1  # a few steps: enough to keep an engine fed, too little to be a queue
+KV_CEILING = 0.95  # running answers grow into the rest
+UNPROVEN_SEQUENCES = 32  # on trust; past it, at most twice what is seen to run
+BLIND_SLOWDOWN = 6  # with neither a target nor a view inside, answers may get this much slower
+AMPLE_GAP_S = 0.02  # quicker than anyone reads
+BATCH_CEILING = 0.85  # batch work leaves this share free of every limit, for the next chat
+OUTSIZE_PATIENCE_S = 3.0  # after this, running streams must bear its stall
+ESTIMATE_MARGIN = 1.1
+
+
+class Hold(StrEnum):
+    """Why an engine gets no request now, other than a cap."""
+
+    PREFILL = "prefill"  # it has enough prompts to get through
+    ENGINE_QUEUE = "engine_queue"  # its own queue is not empty
+    SLOTS = "slots"
+    KV = "kv"
+    STREAMS = "streams"  # one more would slow its answers too much
+    TOO_LATE = "too_late"  # this request would miss its target there
+    RESERVED = "reserved"  # it is making room for an earlier request
+    BUSY = "busy"  # it has just refused a request
+    BREAKER = "breaker"
+
+
+def lacks_slots(engine: Engine, request: Request, share: float = 1.0) -> bool:
+    slots = engine.info.max_sequences
+    return slots is not None and engine.sequences + request.sequences > slots * share
+
+
+def hold(
+    engine: Engine,
+    snapshot: Snapshot | None,
+    request: Request,
+    uncached_tokens: int,
+    share: float,
+    now: float,
+) -> Hold | None:
+    """What keeps a busy engine from taking this request, which may use `share` of its limits."""
+    prefill = engine.prefill
+    pending_s = prefill.pending_work_tokens * prefill.token_s
+    # Twice the latency keeps a distant or parallel engine fed, as a TCP window does.
+    if pending_s >= max(PREFILL_HORIZON_S, 2 * prefill.latency_s):
+        return Hold.PREFILL
+    if snapshot is not None and _is_queueing(engine, snapshot):
+        return Hold.ENGINE_QUEUE
+    first_token_s = pending_s + prefill.seconds_for(uncached_tokens)
+    time_left_s = request.arrival_s + (request.ttft_target_s or math.inf) - now
+    if first_token_s * ESTIMATE_MARGIN > time_left_s and not request.outsize:
+        return Hold.TOO_LATE
+    if lacks_slots(engine, request, share):
+        return Hold.SLOTS
+    if snapshot is not None and _lacks_kv(engine, snapshot, request, share):
+        return Hold.KV
+    gap_s = engine.decode.target_gap_s(request.tpot_target_s, now)
+    if engine.sequences + request.sequences > sequence_limit(engine, snapshot, gap_s) * share:
+        return Hold.STREAMS
+    insists = request.outsize and now - request.arrival_s > OUTSIZE_PATIENCE_S
+    if gap_s is not None and not insists and not engine.decode.can_stall(first_token_s, now):
+        return Hold.STREAMS
+    return None
+
+
+def sequence_limit(engine: Engine, snapshot: Snapshot | None, gap_s: float | None) -> float:
+    """By Little's law, an engine that emits R tokens a second keeps R * gap sequences on pace."""
+    decode = engine.decode
+    seen_running = max(len(decode.streams), (snapshot and snapshot.report.running) or 0)
+    trusted = max(UNPROVEN_SEQUENCES, 2 * seen_running)
+    if not decode.tokens_per_s:
+        return trusted
+    if seen_running:
+        return min(trusted, decode.tokens_per_s * (gap_s or math.inf))
+    return decode.tokens_per_s * (gap_s or max(decode.best_gap_s * BLIND_SLOWDOWN, AMPLE_GAP_S))
+
+
+def _is_queueing(engine: Engine, snapshot: Snapshot) -> bool:
+    queued = snapshot.standing_queue
+    return queued > 0 and queued + snapshot.added_sequences >= max(2, engine.sequences / 16)
+
+
+def _lacks_kv(engine: Engine, snapshot: Snapshot, request: Request, share: float) -> bool:
+    used_tokens, capacity_tokens = snapshot.kv_tokens(), engine.info.kv_capacity_tokens
+    if used_tokens is None or capacity_tokens is None:
+        return False
+    return used_tokens + request.prompt_tokens > capacity_tokens * KV_CEILING * share

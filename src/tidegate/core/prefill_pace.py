@@ -1,0 +1,90 @@
+"""How fast an engine gets through prompts, and how many it has yet to get through.
+
+The speed is learned from first tokens: the time since the later of the request's dispatch and the
+engine's previous first token, over the uncached tokens. An engine that makes requests wait for a slot
+or for KV space therefore looks slower, and is sent less.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from tidegate.core.averages import Ratio
+
+if TYPE_CHECKING:
+    from tidegate.core.engine import Flight
+
+# A fast GPU. Too low a guess costs one early burst; too high a one would never be tested.
+PRIOR_TOKEN_S = 20e-6
+# A request costs something however short it is, so that tiny prompts do not count as free.
+REQUEST_OVERHEAD_TOKENS = 32
+KEEP = 0.97  # about the last thirty samples
+LATENCY_MEMORY_S = 10.0
+BLIND_AFTER_S = 10.0
+BLIND_STEP = 1.05
+
+
+class PrefillPace:
+    def __init__(self) -> None:
+        self.pending: dict[Flight, None] = {}  # dispatched and not yet answering, oldest first
+        self.pending_prompt_tokens = 0
+        self.latency_s = 0.0  # the quickest recent first token
+        self._latency_until_s = -math.inf
+        self._speed = Ratio(PRIOR_TOKEN_S)
+        self._free_since_s = -math.inf
+        self._sampled_s = -math.inf
+
+    @property
+    def token_s(self) -> float:
+        return self._speed.value
+
+    @property
+    def pending_work_tokens(self) -> int:
+        return self.pending_prompt_tokens + REQUEST_OVERHEAD_TOKENS * len(self.pending)
+
+    def seconds_for(self, uncached_tokens: float) -> float:
+        return (uncached_tokens + REQUEST_OVERHEAD_TOKENS) * self._speed.value
+
+    def on_start(self, flight: Flight) -> None:
+        self.pending[flight] = None
+        self.pending_prompt_tokens += flight.uncached_tokens
+
+    def forget(self, flight: Flight) -> None:
+        if flight in self.pending:
+            del self.pending[flight]
+            self.pending_prompt_tokens -= flight.uncached_tokens
+
+    def advance(self, now: float) -> None:
+        """A request that does not stream shows no first token: presume one when it is due."""
+        while self.pending:
+            oldest = next(iter(self.pending))
+            if oldest.streams:
+                return
+            due_s = max(self._free_since_s, oldest.started_s) + self.seconds_for(oldest.uncached_tokens)
+            if due_s > now:
+                return
+            self._free_since_s = due_s
+            self.forget(oldest)
+
+    def on_output(self, flight: Flight, now: float) -> None:
+        """Its prompt is done, and so are those of the silent requests ahead of it."""
+        if flight not in self.pending:
+            return
+        work_before, since_s = self.pending_work_tokens, flight.started_s
+        while (oldest := next(iter(self.pending))) is not flight and not oldest.streams:
+            since_s = min(since_s, oldest.started_s)
+            self.forget(oldest)
+        self.forget(flight)
+        seconds = now - max(since_s, self._free_since_s)
+        self._speed.add(seconds, work_before - self.pending_work_tokens, KEEP)
+        self._free_since_s = self._sampled_s = now
+        latency_s = now - flight.started_s
+        if latency_s <= self.latency_s or (now > self._latency_until_s and not self.pending):
+            self.latency_s, self._latency_until_s = latency_s, now + LATENCY_MEMORY_S
+
+    def on_report(self, queueing: bool, now: float) -> None:
+        """With no first tokens to learn from, the engine's own queue says which way the guess errs."""
+        if self.pending and now - self._sampled_s > BLIND_AFTER_S:
+            guess_s = self._speed.value * (BLIND_STEP if queueing else 1 / BLIND_STEP)
+            self._speed = Ratio(min(max(guess_s, PRIOR_TOKEN_S / 100), PRIOR_TOKEN_S * 100))

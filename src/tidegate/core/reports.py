@@ -1,0 +1,34 @@
+"""What engines say about themselves. `None` always means unknown, never zero."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["plain", "prefill", "decode"]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    name: str
+    context_tokens: int | None = None
+    parent: str | None = None  # an adapter's base model
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """What rarely changes."""
+
+    models: tuple[ModelCard, ...] = ()
+    max_sequences: int | None = None
+    kv_capacity_tokens: int | None = None
+    own_prefill_count: bool = False  # it reports no pending prefill, and our count stands in
+
+
+@dataclass(frozen=True, slots=True)
+class LoadReport:
+    """One complete report, summed over ranks. Running and waiting count sequences."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_tokens: int | None = None
+    pending_prefill_tokens: int | None = None
+    active_adapters: frozenset[str] = frozenset()

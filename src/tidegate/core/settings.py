@@ -1,0 +1,76 @@
+"""What the core is told. `tidegate.config` builds it from flags and files."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tidegate.core.admission import AdmissionLimits, EngineAdmission
+from tidegate.core.order import SchedulingPolicy
+
+PolicyName = Literal["auto", "power_of_two", "session_aware", "cache_aware", "round_robin", "random"]
+SloOrder = Literal["disabled", "slo_first", "best_effort"]
+Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
+
+
+class TrafficClass(Struct, frozen=True, kw_only=True):
+    """How much may wait, and for how long."""
+
+    max_sequences: int = 1024
+    max_bytes: int = 2**30
+    timeout_s: float | None = 60.0
+
+
+class Tenant(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    weight: Positive = 1.0
+    max_concurrent_requests: Count | None = None
+    tokens_per_minute: Count | None = None
+
+
+class Group(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Engines that serve one stage of a bucket. What is unset comes from `Settings`."""
+
+    worker_ids: tuple[str, ...] = ()  # with no services either: every engine of the stage
+    worker_services: tuple[str, ...] = ()
+    policy: PolicyName | None = None
+    admission: AdmissionLimits = AdmissionLimits()
+    max_running_usage: Fraction | None = None
+    max_kv_usage: Fraction | None = None
+    # `cache_aware` leaves a prefix's holder once it runs this much more than the other choice.
+    load_factor: Annotated[float, Meta(ge=1)] = 1.5
+    load_gap: Annotated[int, Meta(ge=0)] = 8
+
+
+class Bucket(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A range of lengths, and the engines that serve it: plain ones, or prefill/decode pairs."""
+
+    id: str
+    rank: int = 0
+    min_input_tokens: Annotated[int, Meta(ge=0)] = 0
+    max_input_tokens: Count | None = None
+    max_context_tokens: Count | None = None
+    ttft_ms: Positive | None = None
+    tokens_per_second: Positive | None = None
+    plain: Group | None = None
+    prefill: Group | None = None
+    decode: Group | None = None
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    scheduling_policy: SchedulingPolicy = "priority"
+    interactive: TrafficClass = TrafficClass()
+    batch: TrafficClass = TrafficClass(max_sequences=65_536, timeout_s=None)
+    batch_floor: float = 0.05  # the share of tokens that waiting batch work gets in any case
+    pacing: bool = True
+    policy: PolicyName = "auto"
+    limits: AdmissionLimits = AdmissionLimits()
+    admission: EngineAdmission | None = None  # the user's own, asked after the limits
+    buckets: tuple[Bucket, ...] = (Bucket(id="default", plain=Group()),)
+    ttft_slo: SloOrder = "disabled"
+    tps_slo: SloOrder = "disabled"
+    report_stale_s: float = 5.0
+    max_retries: int = 2
+    breaker_threshold: int = 5
+    breaker_cool_down_s: float = 10.0
