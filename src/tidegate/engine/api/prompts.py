@@ -1,0 +1,109 @@
+"""From a body to what the engine runs: sampling parameters, and prompts that are known to fit."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tidegate.engine.api.bodies import Body, ChatBody, CompletionBody, Message, TokenizeBody
+from tidegate.engine.generation import Prompt
+from tidegate.engine.loaded import LoadedModel
+from tidegate.engine.work import SamplingParams
+from tidegate.wire.errors import ApiError
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_RESERVED_TEMPLATE_OPTIONS = {
+    "chat_template",
+    "documents",
+    "tools",
+    "return_assistant_tokens_mask",
+    "return_dict",
+}
+
+
+def sampling_params(body: ChatBody | CompletionBody, model: LoadedModel) -> SamplingParams:
+    _check_token_ids(body.logit_bias, "logit_bias", model)
+    _check_token_ids(body.stop_token_ids, "stop_token_ids", model)
+    return SamplingParams(
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k if body.top_k > 0 else None,
+        min_p=body.min_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias=body.logit_bias,
+        num_logprobs=body.num_logprobs,
+        seed=body.seed,
+        stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
+        stop_token_ids=frozenset(body.stop_token_ids).union(() if body.ignore_eos else model.eos_token_ids),
+        min_tokens=body.min_tokens,
+    )
+
+
+def make_prompts(body: ChatBody | CompletionBody, model: LoadedModel) -> list[Prompt]:
+    """Templates and tokenizes, so it belongs off the event loop."""
+    if isinstance(body, ChatBody):
+        return [_fit(_encode_chat(body, body.messages, model), body, model)]
+    texts_or_ids = body.prompts
+    return [
+        _fit(_encode_text(body, each, model) if isinstance(each, str) else each, body, model)
+        for each in texts_or_ids
+    ]
+
+
+def tokenize(body: TokenizeBody, model: LoadedModel) -> list[int]:
+    if body.messages is not None:
+        return _encode_chat(body, body.messages, model)
+    if body.prompt is not None:
+        return _encode_text(body, body.prompt, model)
+    raise ApiError(400, "Give `prompt` or `messages`.", "prompt")
+
+
+def _encode_text(body: Body, text: str, model: LoadedModel) -> list[int]:
+    return model.tokenizer.encode(text, add_special_tokens=body.add_special_tokens is not False)
+
+
+def _encode_chat(body: Body, messages: list[Message], model: LoadedModel) -> list[int]:
+    if reserved := _RESERVED_TEMPLATE_OPTIONS & body.chat_template_kwargs.keys():
+        raise ApiError(400, f"`chat_template_kwargs` may not set `{min(reserved)}`.", "chat_template_kwargs")
+    options = body.chat_template_kwargs | {
+        "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
+        "continue_final_message": body.continue_final_message,
+    }
+    text = model.tokenizer.render_chat([_for_template(message) for message in messages], options)
+    return model.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+
+
+def _for_template(message: Message) -> dict[str, str]:
+    if message.tool_calls:
+        raise ApiError(400, "`tool_calls` in `messages` are not supported by this engine.", "messages")
+    content = message.content or ""
+    if isinstance(content, list):
+        if other := next((part.type for part in content if part.type != "text"), None):
+            raise ApiError(400, f"`messages` may hold only text, not {other[:40]!r}.", "messages")
+        content = "\n".join(part.text for part in content)
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+
+
+def _fit(token_ids: Any, body: ChatBody | CompletionBody, model: LoadedModel) -> Prompt:
+    is_chat = isinstance(body, ChatBody)
+    field = "messages" if is_chat else "prompt"
+    if not isinstance(token_ids, list) or not token_ids:
+        raise ApiError(400, "A prompt must be a text or a list of token ids, and not be empty.", field)
+    room = model.max_model_len - len(token_ids)
+    limit = body.max_completion_tokens or body.max_tokens
+    if (limit or 1) > room:
+        raise ApiError(
+            400,
+            f"The maximum context length is {model.max_model_len} tokens, "
+            f"but the prompt has {len(token_ids)} and the answer needs room for {limit or 1}.",
+            field,
+        )
+    _check_token_ids(token_ids, field, model)
+    default = room if is_chat else min(room, max(_DEFAULT_COMPLETION_TOKENS, body.min_tokens))
+    return Prompt(token_ids, limit or default, continues_text=not is_chat)
+
+
+def _check_token_ids(token_ids: Iterable[object], field: str, model: LoadedModel) -> None:
+    if not all(type(each) is int and 0 <= each < model.vocab_size for each in token_ids):
+        raise ApiError(400, f"Token ids in `{field}` must be whole numbers below {model.vocab_size}.", field)

@@ -1,0 +1,146 @@
+"""The engine's loop. Everything here happens on the event loop; only the model runs on its own thread."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from typing import NoReturn
+
+from tidegate.engine.generation import Choice, Generation, Prompt, extend_block_hashes
+from tidegate.engine.loaded import LoadedModel
+from tidegate.engine.scheduler import Scheduler, Step
+from tidegate.engine.sequence import Refusal, Request, Sequence
+from tidegate.engine.stats import Stats
+from tidegate.engine.tokenizer import TextStream
+from tidegate.engine.work import Sample, SamplingParams
+from tidegate.wire.errors import ApiError
+
+_RETRY_AFTER_S = 1.0
+_REFUSAL_MESSAGES = {
+    Refusal.QUEUE_FULL: "The engine is busy and its waiting queue is full.",
+    Refusal.DISPLACED: "A more urgent request took this one's place in the full waiting queue.",
+    Refusal.QUEUE_TIMEOUT: "The request waited in the queue for as long as is allowed.",
+}
+
+
+class Engine:
+    def __init__(self, model: LoadedModel, model_thread: Executor, queue_timeout_s: float | None) -> None:
+        self.model = model
+        self.scheduler = Scheduler(model.scheduler_config)
+        self.stats = Stats(self.scheduler, model.adapters)
+        self.failure: ApiError | None = None
+        """Set once the loop has ended: the answer to every request from then on."""
+        self._model_thread = model_thread
+        self._queue_timeout_s = queue_timeout_s
+        self._generations: dict[Request, Generation] = {}
+        self._choices: dict[Sequence, Choice] = {}
+        self._may_have_work = asyncio.Event()
+
+    @contextmanager
+    def admit(self, request: Request) -> Iterator[Generation]:
+        """Take slots or a place in the queue, or raise the refusal. Leaving the block is the one exit."""
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        rejected = self.scheduler.submit(request)
+        generation = self._generations[request] = Generation(request)
+        try:
+            for each in rejected:
+                self._refuse(each)
+            if generation.error:
+                raise generation.error
+            if request.is_waiting and self._queue_timeout_s:
+                generation.timeout = asyncio.get_running_loop().call_later(
+                    self._queue_timeout_s, self._expire, request
+                )
+            yield generation
+        finally:
+            if generation.timeout:
+                generation.timeout.cancel()
+            self.scheduler.abort(request)
+            self.stats.finished[str(request.finish_reason)] += 1
+            del self._generations[request]
+            for sequence in request.sequences:
+                del self._choices[sequence]
+            self._may_have_work.set()
+
+    def start(self, generation: Generation, prompts: list[Prompt], params: SamplingParams) -> None:
+        """Hand over the tokenized prompts, which divide the request's sequences among them."""
+        if generation.error:
+            raise generation.error
+        request, block_size = generation.request, self.scheduler.config.block_size
+        n = request.num_seqs // len(prompts)
+        for number, prompt in enumerate(prompts):
+            hashes = extend_block_hashes([], prompt.token_ids, request.adapter, block_size)
+            sequences = self.scheduler.add_prompt(
+                request, len(prompt.token_ids), prompt.max_tokens, hashes, n
+            )
+            for index, sequence in enumerate(sequences, start=number * n):
+                text = TextStream(
+                    self.model.tokenizer, prompt.token_ids if prompt.continues_text else [], params.stop
+                )
+                self._choices[sequence] = Choice(generation, index, sequence, prompt, params, text)
+        self._may_have_work.set()
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                await self._may_have_work.wait()
+                while self.scheduler.has_work:
+                    await self._step()
+                self._may_have_work.clear()
+        except asyncio.CancelledError:
+            self._fail_all(
+                ApiError(503, "The engine is shutting down.", reason="draining", retry_after_s=_RETRY_AFTER_S)
+            )
+            raise
+        except Exception as error:
+            self._fail_all(ApiError(500, f"The engine failed: {error!r}"))
+            raise
+
+    async def _step(self) -> None:
+        step = self.scheduler.schedule()
+        self.stats.count_step(step)
+        samples = await self._compute(step)
+        for sequence in self.scheduler.complete(step):
+            self._advance(sequence, samples[sequence])
+
+    async def _compute(self, step: Step) -> dict[Sequence, Sample]:
+        chunks = [
+            (sequence, sequence.length - 1, sequence.length) for sequence in step.decodes
+        ] + step.prefills
+        spans = {sequence: self._choices[sequence].span(start, stop) for sequence, start, stop in chunks}
+        loop = asyncio.get_running_loop()
+        samples = await loop.run_in_executor(self._model_thread, self.model.run, list(spans.values()))
+        return dict(
+            zip((sequence for sequence, span in spans.items() if span.sampling), samples, strict=True)
+        )
+
+    def _advance(self, sequence: Sequence, sample: Sample) -> None:
+        choice, config = self._choices[sequence], self.scheduler.config
+        delta = choice.append(sample)
+        self.stats.count_token(sequence)
+        if delta.finish_reason:
+            self.scheduler.finish(sequence, delta.finish_reason)
+        elif config.enable_prefix_caching:
+            extend_block_hashes(
+                sequence.block_hashes, choice.state.token_ids, sequence.request.adapter, config.block_size
+            )
+        choice.generation.deliver(delta)
+
+    def _expire(self, request: Request) -> None:
+        if request.is_waiting:
+            self.scheduler.expire(request)
+            self._refuse(request)
+
+    def _refuse(self, request: Request) -> None:
+        assert request.refusal
+        self.stats.count_refusal(request.refusal)
+        message = f"{_REFUSAL_MESSAGES[request.refusal]} Try again later."
+        self._generations[request].fail(
+            ApiError(503, message, reason=request.refusal.value, retry_after_s=_RETRY_AFTER_S)
+        )
+
+    def _fail_all(self, error: ApiError) -> None:
+        self.failure = error
+        for generation in self._generations.values():
+            generation.fail(error)

@@ -1,0 +1,169 @@
+"""From a configuration to a model that is ready to run, or to a clear reason why not."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tidegate.config.options import EngineConfig
+from tidegate.engine.errors import StartupError
+from tidegate.engine.loaded import LoadedModel
+from tidegate.engine.model.attention import BLOCK_SIZE
+from tidegate.engine.model.layers import Compute, can_pack_weights
+from tidegate.engine.model.lora import Adapter
+from tidegate.engine.model.runner import ModelRunner
+from tidegate.engine.scheduler import SchedulerConfig
+from tidegate.engine.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_MODEL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+_CPU_KV_CACHE_BYTES = 2 * 2**30
+_GPU_KV_CACHE_SHARE = 0.8
+
+
+def load_model(config: EngineConfig) -> LoadedModel:
+    if not config.model:
+        raise StartupError("No model was named.")
+    name = config.served_model_name or config.model
+    device = _find_device(config.device)
+    adapters = _read_adapters(config.lora_modules, name)
+    _check_supported(config.model, _fetch(config.model, ["config.json"]) / "config.json")
+    model, tokenizer = _read_model(config, device)
+
+    packs_weights = device.type == "cpu" and config.dtype in ("auto", "float16") and can_pack_weights()
+    dtype = torch.float32 if packs_weights else model.dtype
+    runner = ModelRunner(model, Compute(device, dtype, packs_weights, adapters))
+    scheduler_config = _size_scheduler(config, device, runner.block_bytes)
+    max_model_len = _fit_context(
+        config, model.config.max_position_embeddings, scheduler_config.kv_capacity_tokens
+    )
+    runner.allocate_cache(scheduler_config.num_blocks)
+    logger.info(
+        "Loaded %s on %s with %s weights: a context of %d tokens, and KV for %d",
+        *(
+            name,
+            device,
+            torch.float16 if packs_weights else dtype,
+            max_model_len,
+            scheduler_config.kv_capacity_tokens,
+        ),
+    )
+    eos = model.generation_config.eos_token_id
+    eos_token_ids = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None}
+    return LoadedModel(
+        name=name,
+        adapters=[adapter.name for adapter in adapters],
+        run=runner.run,
+        tokenizer=Tokenizer(tokenizer, max_model_len),
+        scheduler_config=scheduler_config,
+        max_model_len=max_model_len,
+        vocab_size=model.config.vocab_size,
+        eos_token_ids=frozenset(eos_token_ids),
+    )
+
+
+def _find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    if name not in devices:
+        raise StartupError(f"There is no device {name!r}. PyTorch sees: {', '.join(devices)}.")
+    return torch.device(name)
+
+
+def _fetch(name: str, files: list[str]) -> Path:
+    """The folder of this name, or else of the Hugging Face repository, with `files` downloaded."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{name!r} is not a folder, and cannot be fetched from Hugging Face: {cause}"
+        ) from error
+
+
+def _read_adapters(modules: list[str], model_name: str) -> list[Adapter]:
+    adapters: dict[str, Adapter] = {}
+    for module in modules:
+        name, _, path = module.partition("=")
+        if not name or not path:
+            raise StartupError(f"--lora-modules takes NAME=PATH, not {module!r}.")
+        if name == model_name or name in adapters:
+            raise StartupError(f"The adapter name {name!r} is taken.")
+        adapters[name] = Adapter(name, _fetch(path, ["adapter_config.json", "adapter_model.safetensors"]))
+    return list(adapters.values())
+
+
+def _check_supported(name: str, config_file: Path) -> None:
+    """Comes before the weights are downloaded."""
+    try:
+        settings = json.loads(config_file.read_text())
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"{name!r} has no readable config.json, so it is not a transformers model."
+        ) from error
+    if (model_type := settings.get("model_type")) not in MODEL_TYPES:
+        raise StartupError(
+            f"{name!r} is of type {model_type!r}, which is not supported. "
+            f"The engine runs: {', '.join(MODEL_TYPES)}."
+        )
+    if settings.get("quantization_config"):
+        raise StartupError(f"{name!r} is quantized, which is not supported.")
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if "longrope" in (rope.get("rope_type"), rope.get("type")):
+        raise StartupError(f"{name!r} uses LongRoPE, which is not supported.")
+
+
+def _read_model(config: EngineConfig, device: torch.device) -> tuple[Any, Any]:
+    folder = _fetch(str(config.model), _MODEL_FILES)
+    dtype: str = config.dtype
+    if device.type == "cpu" and dtype == "auto" and not can_pack_weights():
+        dtype = "float32"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise StartupError(f"{config.model!r} cannot be loaded: {error}") from error
+    if report["missing_keys"]:
+        raise StartupError(
+            f"{config.model!r} is not a whole language model: it lacks {min(report['missing_keys'])}."
+        )
+    return model, tokenizer
+
+
+def _size_scheduler(config: EngineConfig, device: torch.device, block_bytes: int) -> SchedulerConfig:
+    on_cpu = device.type == "cpu"
+    cache_bytes = config.kv_cache_memory_bytes or (
+        _CPU_KV_CACHE_BYTES if on_cpu else int(torch.cuda.mem_get_info(device)[0] * _GPU_KV_CACHE_SHARE)
+    )
+    if cache_bytes < block_bytes:
+        raise StartupError(f"--kv-cache-memory-bytes must hold at least one block, of {block_bytes} bytes.")
+    return SchedulerConfig(
+        num_blocks=cache_bytes // block_bytes,
+        block_size=BLOCK_SIZE,
+        max_num_seqs=config.max_num_seqs or (16 if on_cpu else 256),
+        max_num_batched_tokens=config.max_num_batched_tokens or (256 if on_cpu else 4096),
+        max_waiting_queue_length=config.max_waiting_queue_length,
+        policy=config.scheduling_policy,
+        enable_prefix_caching=config.enable_prefix_caching,
+    )
+
+
+def _fit_context(config: EngineConfig, model_len: int, kv_capacity_tokens: int) -> int:
+    longest = min(model_len, kv_capacity_tokens)
+    if (config.max_model_len or 0) > longest:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is too long: the model takes {model_len} tokens, "
+            f"and the KV cache (--kv-cache-memory-bytes) holds {kv_capacity_tokens}."
+        )
+    return config.max_model_len or longest

@@ -1,0 +1,86 @@
+"""The engine as a process: load the model, listen, and stop when told to or when the loop dies."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+
+import uvloop
+from aiohttp import web
+
+from tidegate.config.options import EngineConfig
+from tidegate.engine.api.routes import make_app
+from tidegate.engine.engine import Engine
+from tidegate.engine.errors import StartupError
+from tidegate.engine.loaded import LoadedModel
+from tidegate.wire.ready import ready_line
+
+EXIT_CANNOT_START = 2
+_BACKLOG = 4096
+_SHUTDOWN_GRACE_S = 1.0
+
+
+def run(config: EngineConfig, *, announce: bool = True) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s engine: %(message)s")
+    logging.getLogger("tidegate").setLevel(config.log_level.upper())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading, there is nothing to wind down
+    try:
+        with _bind(config) as listener, ThreadPoolExecutor(1, "model") as model_thread:
+            # Loading on the model's thread keeps PyTorch to one team of compute threads.
+            model = model_thread.submit(_load, config).result()
+            uvloop.run(_serve(config, listener, model, model_thread, announce))
+    except StartupError as error:
+        print(f"The engine cannot start. {error}", file=sys.stderr)
+        sys.exit(EXIT_CANNOT_START)
+
+
+def _bind(config: EngineConfig) -> socket.socket:
+    """A taken port is found before the model loads. Connections are refused until it has."""
+    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((config.host, config.port))
+    except OSError as error:
+        listener.close()
+        sys.exit(f"The engine cannot listen on {config.host}:{config.port}: {error.strerror}.")
+    return listener
+
+
+def _load(config: EngineConfig) -> LoadedModel:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        from tidegate.engine.model.loader import load_model
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f'{error.name} is missing. Install it with: pip install "tidegate[engine]"'
+        ) from error
+    return load_model(config)
+
+
+async def _serve(
+    config: EngineConfig, listener: socket.socket, model: LoadedModel, model_thread: Executor, announce: bool
+) -> None:
+    engine = Engine(model, model_thread, config.queue_timeout_secs)
+    app = make_app(engine, config.max_body_bytes)
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_GRACE_S
+    )
+    await runner.setup()
+    stepping = asyncio.create_task(engine.run())
+    logging_stats = asyncio.create_task(engine.stats.log_while_busy())
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(stop_signal, stepping.cancel)
+    site = web.SockSite(runner, listener, backlog=_BACKLOG)
+    await site.start()
+    if announce:
+        print(ready_line(site.name, model.name), flush=True)
+    try:
+        with suppress(asyncio.CancelledError):
+            await stepping
+    finally:
+        logging_stats.cancel()
+        await runner.cleanup()

@@ -1,0 +1,103 @@
+"""Text to tokens, and tokens back to a stream of text."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tidegate.wire.errors import ApiError
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as characters from 256 up.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)), start=256)
+}
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, pretrained: Any, max_model_len: int) -> None:
+        self._pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._is_byte_level = type(self._backend.decoder).__name__ == "ByteLevel"
+        self._max_model_len = max_model_len
+        self._max_characters = max_model_len * max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > self._max_characters:
+            raise ApiError(
+                400,
+                f"{len(text)} characters exceed the maximum context length of {self._max_model_len} tokens.",
+            )
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def render_chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        if not self._pretrained.chat_template:
+            raise ApiError(400, "This model has no chat template. Use /v1/completions.", "messages")
+        try:
+            return str(self._pretrained.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ApiError(
+                400, f"The model's chat template refused the messages: {error}", "messages"
+            ) from error
+
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=True))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token may be only a part of a character."""
+        piece: str = self._backend.id_to_token(token_id) or ""
+        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+class TextStream:
+    """An answer's text as it comes. It holds back half a character, and what may become a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stop = stop
+        # A token's text depends on the tokens before it, so new ones are decoded behind a few that were read.
+        self._read = list(preceding[-_CONTEXT_TOKENS:])
+        self._unread: list[int] = []
+        self._held = ""
+        self.has_stopped = False
+
+    def add(self, token_id: int, may_stop: bool = True) -> str:
+        """The text that is now safe to send."""
+        self._unread.append(token_id)
+        text = self._unread_text()
+        if text and not text.endswith(_INCOMPLETE):
+            self._read, self._unread = self._unread, []
+            self._held += text
+            text = ""
+        known = self._held + text.rstrip(_INCOMPLETE)
+        if may_stop and (found := [at for stop in self._stop if (at := known.find(stop)) >= 0]):
+            self.has_stopped = True
+            self._held, self._unread = "", []
+            return known[: min(found)]
+        cut = min((_start_of_partial(self._held, stop) for stop in self._stop), default=len(self._held))
+        safe, self._held = self._held[:cut], self._held[cut:]
+        return safe
+
+    def flush(self) -> str:
+        return self._held + self._unread_text()
+
+    def _unread_text(self) -> str:
+        return self._tokenizer.decode(self._read + self._unread)[len(self._tokenizer.decode(self._read)) :]
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that `stop` starts with."""
+    return next(
+        at for at in range(max(0, len(text) - len(stop) + 1), len(text) + 1) if stop.startswith(text[at:])
+    )
