@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tidegate.config.options import ModelOptions
-from tidegate.core.settings import Bucket, Count, PolicyName, Positive, SloOrder
+from tidegate.core.settings import Bucket, Count, Fraction, PolicyName, Positive, SloOrder
 
 Size = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 DialectName = Literal["vllm", "sglang", "llama-server", "ollama", "tidegate", "openai"]
 
 
@@ -23,7 +24,7 @@ class WorkerConfig(Struct, kw_only=True, forbid_unknown_fields=True, frozen=True
     role: Literal["plain", "prefill", "decode"] = "plain"
     dialect: DialectName | None = None  # probed if unset
     api_key: str | None = None
-    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    bootstrap_port: Port | None = None
     max_num_seqs: Count | None = None  # for an engine that does not say
 
 
@@ -96,6 +97,8 @@ class ServeConfig(ModelOptions, kw_only=True):
         None
     )
     max_inflight_requests: Annotated[Count | None, doc("Cap on our own requests on an engine.")] = None
+    max_running_usage: Annotated[Fraction | None, doc("Cap on the share of its slots in use.")] = None
+    max_kv_usage: Annotated[Fraction | None, doc("Cap on the share of its KV cache in use.")] = None
     admission: Annotated[str | None, doc("An `EngineAdmission` of your own, as MODULE:NAME.")] = None
 
     # Failures.
@@ -129,3 +132,12 @@ class ServeConfig(ModelOptions, kw_only=True):
     access_log: Annotated[bool, doc("Write one JSON line a request to standard output.")] = True
     request_log: Annotated[str | None, doc("Append a trace of requests, without text, to this file.")] = None
     shared_state: Annotated[str | None, doc("URL of a Valkey or Redis that replicas share.")] = None
+
+    @property
+    def names_engines(self) -> bool:
+        return bool(self.model or self.workers or self.worker_file or self.worker_dns)
+
+    @property
+    def has_pairs(self) -> bool:
+        listed = any(worker.role != "plain" for worker in self.workers)
+        return listed or any(bucket.prefill is not None for bucket in self.buckets)

@@ -1,0 +1,24 @@
+"""`tidegate engine`."""
+
+from argparse import ArgumentParser, Namespace
+
+from tidegate.cli.model import add_model_argument, require_engine_packages
+from tidegate.config.errors import ConfigError
+from tidegate.config.flags import add_flags
+from tidegate.config.load import load
+from tidegate.config.options import EngineConfig
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_flags(parser, EngineConfig)
+
+
+def run(flags: Namespace) -> int | None:
+    config = load(EngineConfig, flags)
+    if config.model is None:
+        raise ConfigError("Give a MODEL: a Hugging Face name or a folder.")
+    require_engine_packages()
+    from tidegate.engine import server
+
+    return server.run(config)

@@ -1,0 +1,68 @@
+"""The `tidegate` command. Each subcommand is a module with `add_arguments(parser)` and `run(flags)`."""
+
+import sys
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from importlib import import_module
+from typing import NoReturn
+
+from tidegate.config.errors import ConfigError, suggestion
+from tidegate.config.other_routers import FLAG_ADVICE
+
+COMMANDS = {
+    "serve": "Run the gateway, for the embedded engine or for engines that already run.",
+    "engine": "Run the embedded engine alone.",
+    "check": "Validate a configuration and print it in full.",
+}
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_flags(self, words: list[str]) -> Namespace:
+        flags, unknown = self.parse_known_args(words)
+        # A stray word is not quoted: it may be the key that was meant for a misspelt flag.
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            if flag in FLAG_ADVICE:
+                raise ConfigError(f"{flag} belongs to another router. {FLAG_ADVICE[flag]}")
+            raise ConfigError(f"{flag}: unknown flag.{suggestion(flag, self._option_string_actions)}")
+        if unknown:
+            self.error(f"{len(unknown)} of the arguments belong to no flag")
+        return flags
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        if not words or words[0] not in COMMANDS:
+            return _overview(words)
+        # Only the chosen command is imported, which keeps the gateway small.
+        command = import_module(f"tidegate.cli.{words[0]}")
+        parser = Parser(prog=f"tidegate {words[0]}", description=COMMANDS[words[0]], allow_abbrev=False)
+        command.add_arguments(parser)
+        return int(command.run(parser.parse_flags(words[1:])) or 0)
+    except ConfigError as error:
+        print(f"tidegate: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _overview(words: list[str]) -> int:
+    from importlib.metadata import metadata
+
+    if words and not words[0].startswith("-"):
+        hint = suggestion(words[0], COMMANDS)
+        raise ConfigError(f"`{words[0]}` is not one of the commands {', '.join(COMMANDS)}.{hint}")
+    package = metadata("tidegate")
+    parser = Parser(
+        prog="tidegate",
+        usage="tidegate COMMAND [flags]",
+        description=f"{package['Summary']}.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tidegate {package['Version']}")
+    parser.parse_known_args(words)
+    parser.print_help(sys.stderr)
+    return 2

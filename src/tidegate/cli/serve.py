@@ -1,0 +1,27 @@
+"""`tidegate serve`."""
+
+from argparse import ArgumentParser, Namespace
+
+from tidegate.cli.model import add_model_argument, require_engine_packages
+from tidegate.config.checks import require_engines
+from tidegate.config.flags import add_flags
+from tidegate.config.load import load
+from tidegate.config.serve import ServeConfig
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_flags(parser, ServeConfig)
+
+
+def run(flags: Namespace) -> int:
+    from tidegate.gateway import server  # slow to import, and --help needs none of it
+
+    def load_config() -> ServeConfig:
+        config = load(ServeConfig, flags)
+        require_engines(config)
+        if config.model is not None:
+            require_engine_packages()
+        return config
+
+    return server.run(load_config)

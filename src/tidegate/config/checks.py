@@ -1,0 +1,106 @@
+"""Settings that are valid one by one, but contradict each other or would do nothing."""
+
+import re
+from pathlib import Path
+
+from msgspec import structs
+
+from tidegate.config.buckets import groups, has_place
+from tidegate.config.errors import ConfigError, suggestion
+from tidegate.config.flags import flag_name
+from tidegate.config.normalize import Origins
+from tidegate.config.options import ModelOptions, ServerOptions
+from tidegate.config.secrets import key_digest
+from tidegate.config.serve import ServeConfig
+from tidegate.config.urls import service_name
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def check_model_options(config: ModelOptions, origins: Origins) -> None:
+    names: set[str] = set()
+    for module in config.lora_modules:
+        name, _, path = module.partition("=")
+        if not (name and path):
+            raise ConfigError(f"{origins['lora_modules']}: `{module}` is not NAME=PATH.")
+        if name in names or name == (config.served_model_name or config.model):
+            raise ConfigError(f"{origins['lora_modules']}: the name `{name}` is used twice.")
+        names.add(name)
+
+
+def check_serve(config: ServeConfig, origins: Origins) -> None:
+    if config.report_stale_secs <= config.probe_interval_secs:
+        raise ConfigError(
+            f"{origins['report_stale_secs']} ({config.report_stale_secs:g}) must be above "
+            f"{origins['probe_interval_secs']} ({config.probe_interval_secs:g}), or reports lapse."
+        )
+    for name in ("ttft_slo", "tps_slo"):
+        if getattr(config, name) != "disabled" and not config.buckets:
+            raise ConfigError(f"{origins[name]}: it orders buckets, and there are none.")
+    if config.ssl_keyfile and not config.ssl_certfile:
+        raise ConfigError(f"{origins['ssl_keyfile']}: it needs `ssl_certfile`.")
+    for name in ("ssl_certfile", "ssl_keyfile", "worker_ca_file"):
+        if (path := getattr(config, name)) is not None and not Path(path).is_file():
+            raise ConfigError(f"{origins[name]}: there is no file {path}.")
+    _check_roles(config, origins)
+    _check_clients(config, origins)
+
+
+def _check_roles(config: ServeConfig, origins: Origins) -> None:
+    for name in ("prefill_policy", "decode_policy"):
+        if getattr(config, name) is not None and not config.has_pairs:
+            raise ConfigError(f"{origins[name]}: there are no prefill and decode engines.")
+    if config.buckets:
+        for worker in config.workers:
+            if not has_place(config.buckets, worker.url, worker.role):
+                raise ConfigError(f"{origins['buckets']}: none takes the {worker.role} engine {worker.url}.")
+        return
+    roles = {worker.role for worker in config.workers}
+    for role, partner in (("prefill", "decode"), ("decode", "prefill")):
+        if role in roles and partner not in roles:
+            raise ConfigError(f"A {role} engine needs a {partner} engine. Add one with --{partner} URL.")
+
+
+def _check_clients(config: ServeConfig, origins: Origins) -> None:
+    keys = [(origins["api_key"], config.api_key)] if config.api_key else []
+    headers = [(origins["user_header"], config.user_header)]
+    for name, tenant in config.tenants.items():
+        keys += [(f"{origins['tenants']}.{name}.keys", key) for key in tenant.keys]
+        headers.append((f"{origins['tenants']}.{name}.user_header", tenant.user_header))
+    owners: dict[bytes, str] = {}
+    for where, key in keys:
+        if (owner := owners.setdefault(key_digest(key), where)) != where:
+            raise ConfigError(f"{where}: the same key is in {owner}. A key decides one tenant.")
+    for where, header in headers:
+        if header is not None and not _HEADER_NAME.fullmatch(header):
+            raise ConfigError(f"{where}: {header!r} is no header name.")
+
+
+def require_engines(config: ServeConfig) -> None:
+    """What a file alone may lack, as the command line often names the engines."""
+    if config.model is None:
+        for field in structs.fields(ModelOptions):
+            name = field.name
+            if name not in ServerOptions.__struct_fields__ and getattr(config, name) not in (
+                field.default,
+                [],
+            ):
+                raise ConfigError(f"{flag_name(name)} (`{name}`) is for the embedded engine. Give a MODEL.")
+    if config.admin_key is not None:  # engines can be added while it runs
+        return
+    if not config.names_engines:
+        raise ConfigError("No engine is named. Give a MODEL, --worker-urls, --worker-file or --worker-dns.")
+    urls = [worker.url for worker in config.workers]
+    services = [service_name(url) for url in config.worker_dns]
+    for bucket in config.buckets:
+        for role, group in groups(bucket):
+            where = f"The bucket `{bucket.id}`: {role}"
+            for url in () if config.worker_file or config.worker_dns else group.worker_ids:
+                if url not in urls:
+                    raise ConfigError(
+                        f"{where}.worker_ids: {url} is no listed engine.{suggestion(url, urls)}"
+                    )
+            for name in group.worker_services:
+                if name not in services:
+                    hint = suggestion(name, services)
+                    raise ConfigError(f"{where}.worker_services: no --worker-dns names `{name}`.{hint}")

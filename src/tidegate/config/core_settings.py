@@ -1,0 +1,78 @@
+"""What the core is told of a configuration."""
+
+import os
+import pkgutil
+import sys
+
+from msgspec import structs
+
+from tidegate.config.buckets import groups
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import ServeConfig
+from tidegate.core.admission import AdmissionLimits, EngineAdmission
+from tidegate.core.settings import Bucket, Group, Settings, TrafficClass
+
+
+def core_settings(config: ServeConfig) -> Settings:
+    return Settings(
+        scheduling_policy=config.scheduling_policy,
+        interactive=TrafficClass(
+            max_sequences=config.max_waiting_queue_length,
+            max_bytes=config.max_waiting_bytes,
+            timeout_s=config.queue_timeout_secs,
+        ),
+        batch=TrafficClass(
+            max_sequences=config.batch_queue_length, max_bytes=config.max_waiting_bytes, timeout_s=None
+        ),
+        batch_floor=config.batch_floor,
+        pacing=config.pacing == "auto",
+        policy=config.policy,
+        limits=AdmissionLimits(**{cap: getattr(config, cap) for cap in AdmissionLimits.__struct_fields__}),
+        admission=_import_admission(config.admission) if config.admission else None,
+        buckets=tuple(
+            _with_defaults(bucket, config) for bucket in config.buckets or _default_buckets(config)
+        ),
+        ttft_slo=config.ttft_slo,
+        tps_slo=config.tps_slo,
+        report_stale_s=config.report_stale_secs,
+        max_retries=config.retry_max_retries,
+        breaker_threshold=config.cb_threshold,
+        breaker_cool_down_s=config.cb_cool_down_secs,
+    )
+
+
+def _default_buckets(config: ServeConfig) -> list[Bucket]:
+    plain = Bucket(id="default", rank=1, plain=Group())
+    if not config.has_pairs:
+        return [plain]
+    pairs = Bucket(id="pairs", prefill=Group(), decode=Group())
+    listed = any(worker.role == "plain" for worker in config.workers)
+    return [pairs, plain] if listed or config.model or config.worker_file or config.worker_dns else [pairs]
+
+
+def _with_defaults(bucket: Bucket, config: ServeConfig) -> Bucket:
+    policies = {"prefill": config.prefill_policy, "decode": config.decode_policy}
+    filled = {
+        role: structs.replace(
+            group,
+            policy=group.policy or policies.get(role),
+            max_running_usage=group.max_running_usage or config.max_running_usage,
+            max_kv_usage=group.max_kv_usage or config.max_kv_usage,
+        )
+        for role, group in groups(bucket)
+    }
+    return structs.replace(bucket, **filled)
+
+
+def _import_admission(name: str) -> EngineAdmission:
+    """`MODULE:NAME` is an instance, or a class that takes no arguments."""
+    if os.getcwd() not in sys.path:  # a console script does not look there by itself
+        sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(name)
+        admission = found() if isinstance(found, type) else found
+    except Exception as error:  # the user's module may raise anything
+        raise ConfigError(f"admission: `{name}` cannot be loaded as MODULE:NAME: {error!r}.") from None
+    if not isinstance(admission, EngineAdmission):
+        raise ConfigError(f"admission: `{name}` has no method `check(engine, metrics)`.")
+    return admission

@@ -1,0 +1,106 @@
+"""Folds the several ways to say a thing into one.
+
+Afterwards `workers` holds every static engine and `buckets` every bucket, URLs are canonical, and keys
+are the keys themselves.
+"""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from tidegate.config.buckets import checked_buckets, named_roles, read_bucket_file
+from tidegate.config.convert import convert
+from tidegate.config.errors import ConfigError
+from tidegate.config.secrets import resolve_engine_key, resolve_key
+from tidegate.config.serve import Port, ServeConfig, WorkerConfig
+from tidegate.config.urls import canonical_url, canonical_urls
+from tidegate.core.settings import Count
+
+
+class Origins(dict[str, str]):
+    """Where each setting that the user gave came from: a flag, a variable, or a file and key."""
+
+    def __missing__(self, key: str) -> str:
+        return key
+
+
+def normalize(config: ServeConfig, flags: Namespace, origins: Origins) -> None:
+    _gather_buckets(config, origins)
+    _gather_workers(config, flags, origins)
+    _resolve_keys(config, origins)
+    config.worker_dns = canonical_urls(config.worker_dns, origins["worker_dns"])
+    if config.shared_state is not None:
+        config.shared_state = _store_url(config.shared_state, origins["shared_state"])
+    if (attempts := getattr(flags, "retry_max_attempts", None)) is not None:
+        if hasattr(flags, "retry_max_retries"):
+            raise ConfigError("--retry-max-attempts: give either this or --retry-max-retries.")
+        config.retry_max_retries = convert(attempts, Count, "--retry-max-attempts") - 1
+    for flag in ("pd_disaggregation", "kv_connector"):
+        if getattr(flags, flag, None) and not config.has_pairs:
+            raise ConfigError(f"--{flag.replace('_', '-')}: name the engines with --prefill and --decode.")
+
+
+def _gather_buckets(config: ServeConfig, origins: Origins) -> None:
+    if (path := config.bucket_config) is not None:
+        if config.buckets:
+            raise ConfigError(f"{origins['bucket_config']}: give either this or {origins['buckets']}.")
+        for name, value in read_bucket_file(path).items():
+            if name == "buckets" or name not in origins:
+                setattr(config, name, value)
+                origins[name] = f"{path}: {name}"
+        config.bucket_config = None
+    config.buckets = checked_buckets(config.buckets, origins["buckets"])
+
+
+def _gather_workers(config: ServeConfig, flags: Namespace, origins: Origins) -> None:
+    workers: dict[str, WorkerConfig] = {}
+    for worker, where in _listed_workers(config, flags, origins):
+        url = canonical_url(worker.url, where)
+        if url in workers:
+            raise ConfigError(f"{where}: {url} is listed twice.")
+        # As in sgl-router, a bucket's `prefill` or `decode` group gives a listed engine its role.
+        roles = named_roles(config.buckets, url)
+        if worker.role != "plain" and worker.role not in roles:
+            roles.append(worker.role)
+        if len(roles) > 1:
+            raise ConfigError(f"{origins['buckets']}: {url} cannot be both {roles[0]} and {roles[1]}.")
+        role = roles[0] if roles else "plain"
+        if worker.bootstrap_port is not None and role != "prefill":
+            raise ConfigError(f"{where}.bootstrap_port: only a prefill engine has one.")
+        key = worker.api_key and resolve_engine_key(worker.api_key, f"{where}.api_key")
+        workers[url] = structs.replace(worker, url=url, role=role, api_key=key)
+    config.workers, config.worker_urls = list(workers.values()), []
+
+
+def _listed_workers(
+    config: ServeConfig, flags: Namespace, origins: Origins
+) -> Iterator[tuple[WorkerConfig, str]]:
+    for url in canonical_urls(config.worker_urls, origins["worker_urls"]):
+        yield WorkerConfig(url=url), origins["worker_urls"]
+    for url, *rest in getattr(flags, "prefill", None) or []:
+        if len(rest) > 1 or (rest and not re.fullmatch(r"\d+|none", rest[0], re.IGNORECASE)):
+            raise ConfigError("--prefill: expected URL [PORT|none]. Repeat the flag for each engine.")
+        port = convert(rest[0], Port, "--prefill") if rest and rest[0].isdigit() else None
+        yield WorkerConfig(url=url, role="prefill", bootstrap_port=port), "--prefill"
+    for url in getattr(flags, "decode", None) or []:
+        yield WorkerConfig(url=url, role="decode"), "--decode"
+    for number, worker in enumerate(config.workers):
+        yield worker, f"{origins['workers']}[{number}]"
+
+
+def _resolve_keys(config: ServeConfig, origins: Origins) -> None:
+    config.api_key = config.api_key and resolve_key(config.api_key, origins["api_key"])
+    config.admin_key = config.admin_key and resolve_key(config.admin_key, origins["admin_key"])
+    if config.worker_api_key is not None:
+        config.worker_api_key = resolve_engine_key(config.worker_api_key, origins["worker_api_key"])
+    for name, tenant in config.tenants.items():
+        tenant.keys = [resolve_key(key, f"{origins['tenants']}.{name}.keys") for key in tenant.keys]
+
+
+def _store_url(typed: str, where: str) -> str:
+    url = re.sub(r"^valkey(s?)://", r"redis\1://", typed) if "://" in typed else f"redis://{typed}"
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ConfigError(f"{where}: expected redis://HOST:PORT, rediss://HOST:PORT or unix://PATH.")
+    return url

@@ -1,0 +1,65 @@
+"""Keys: where they come from, and how they stay out of what is printed."""
+
+import hashlib
+import os
+import re
+from typing import Any
+
+import msgspec
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.files import read_text
+from tidegate.config.serve import ServeConfig
+
+KEY_FIELDS = ("api_key", "admin_key", "worker_api_key")
+MASK = "***"
+
+
+def resolve_key(typed: str, where: str) -> str:
+    """The key itself, from the key, `file:PATH` or `env:NAME`."""
+    source, _, name = typed.partition(":")
+    key = typed
+    if source == "file":
+        try:
+            key = read_text(name)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None
+    elif source == "env":
+        if name not in os.environ:
+            raise ConfigError(f"{where}: the environment variable {name} is not set.")
+        key = os.environ[name]
+    key = key.strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ConfigError(f"{where}: a key is one line of printable ASCII, and not empty.")
+    if not key.startswith("sha256:"):
+        return key
+    if not re.fullmatch(r"sha256:[0-9a-fA-F]{64}", key):
+        raise ConfigError(f"{where}: `sha256:` must be followed by 64 hex digits.")
+    return key.lower()
+
+
+def resolve_engine_key(typed: str, where: str) -> str:
+    key = resolve_key(typed, where)
+    if key.startswith("sha256:"):
+        raise ConfigError(f"{where}: an engine needs the key itself, not its hash.")
+    return key
+
+
+def key_digest(key: str) -> bytes:
+    """The same for a key and for its `sha256:` form."""
+    if key.startswith("sha256:"):
+        return bytes.fromhex(key.removeprefix("sha256:"))
+    return hashlib.sha256(key.encode()).digest()
+
+
+def masked(config: ServeConfig) -> dict[str, Any]:
+    """The whole configuration as plain values, fit to print."""
+    table: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config))
+    for holder in (table, *table["workers"]):
+        holder.update({name: MASK for name in KEY_FIELDS if holder.get(name)})
+    for tenant in table["tenants"].values():
+        tenant["keys"] = [MASK] * len(tenant["keys"])
+    if config.shared_state:
+        without_user = re.sub(r"//.*@", f"//{MASK}@", config.shared_state)
+        table["shared_state"] = re.sub(r"password=[^&]*", f"password={MASK}", without_user)
+    return table

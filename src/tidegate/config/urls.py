@@ -1,0 +1,45 @@
+"""One spelling for each engine's URL, as it is also the engine's name."""
+
+import re
+from urllib.parse import urlsplit
+
+from tidegate.config.errors import ConfigError
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_API_SUFFIX = re.compile(r"/v1(/models|/completions|/chat/completions)?$")
+_HOST = re.compile(r"(?!\d+$)[\w.:-]+", re.ASCII)
+_BASE_PATH = re.compile(r"[\w.~%/:@+=-]*", re.ASCII)
+
+
+def canonical_url(typed: str, where: str) -> str:
+    """`http://host:port[/base]`, however it was typed."""
+    typed = typed.strip()
+    if "@" in typed or "?" in typed:
+        raise ConfigError(f"{where}: a URL takes no password or query. Give a key with --worker-api-key.")
+    invalid = ConfigError(f"{where}: {typed[:200]!r} is no engine URL. Write it as http://HOST:PORT.")
+    try:
+        parts = urlsplit(typed if "://" in typed else f"http://{typed}")
+        host, port = parts.hostname or "", parts.port
+    except ValueError:
+        raise invalid from None
+    base_path = _API_SUFFIX.sub("", parts.path.rstrip("/"))
+    well_formed = _HOST.fullmatch(host) and _BASE_PATH.fullmatch(base_path) and not parts.netloc.endswith(":")
+    if parts.scheme not in _DEFAULT_PORTS or port == 0 or not well_formed:
+        raise invalid
+    return f"{parts.scheme}://{authority(host, port or _DEFAULT_PORTS[parts.scheme])}{base_path}"
+
+
+def canonical_urls(typed: list[str], where: str) -> list[str]:
+    """A list may also be typed as one value, with commas or spaces."""
+    return [canonical_url(url, where) for item in typed for url in item.replace(",", " ").split()]
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def service_name(url: str) -> str:
+    """`namespace/name` for a Kubernetes Service's DNS name, and otherwise the host name."""
+    host = (urlsplit(url).hostname or "").rstrip(".")
+    labels = host.split(".")
+    return f"{labels[1]}/{labels[0]}" if len(labels) == 2 or labels[2:3] == ["svc"] else host
