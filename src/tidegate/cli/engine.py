@@ -14,11 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, EngineConfig)
 
 
-def run(flags: Namespace) -> int | None:
+def run(flags: Namespace) -> int:
     config = load(EngineConfig, flags)
     if config.model is None:
         raise ConfigError("Give a MODEL: a Hugging Face name or a folder.")
     require_engine_packages()
     from tidegate.engine import server
 
-    return server.run(config)
+    server.run(config)
+    return 0

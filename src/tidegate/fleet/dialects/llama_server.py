@@ -1,0 +1,48 @@
+"""llama.cpp's server. Its /slots is left alone, as reading it keeps an idle model from sleeping."""
+
+from msgspec import Struct, field
+
+from tidegate.core.reports import LoadReport
+from tidegate.fleet.dialects.generic import Amount, Dialect
+from tidegate.fleet.probe import Probe, ProbeError
+from tidegate.fleet.prometheus import MetricsPage
+
+
+class SlotSettings(Struct):
+    n_ctx: Amount = 0
+
+
+class Props(Struct):
+    total_slots: Amount = 0
+    default_generation_settings: SlotSettings = field(default_factory=SlotSettings)
+
+
+class LlamaServer(Dialect):
+    name = "llama-server"
+    streams_usage = True
+    reports_load = True
+
+    def __init__(self) -> None:
+        self._slot_tokens: int | None = None
+
+    def context_tokens(self, model: str) -> int | None:
+        return self._slot_tokens
+
+    async def inspect(self, probe: Probe) -> None:
+        props = await probe.json("/props", Props)
+        self.max_sequences = props.total_slots or None
+        self._slot_tokens = props.default_generation_settings.n_ctx or None
+
+    async def load(self, probe: Probe) -> LoadReport | None:
+        try:
+            page = MetricsPage(await probe.get("/metrics"))
+        except ProbeError as error:
+            if not (error.route_is_missing or error.status == 400):  # 400: it routes among several models
+                raise
+            self.reports_load = False
+            raise ProbeError("it serves /metrics only with --metrics and a single model") from None
+        running = next(page.samples("llamacpp:requests_processing"), None)
+        waiting = next(page.samples("llamacpp:requests_deferred"), None)
+        if running is None or waiting is None:
+            raise ProbeError("/metrics lacks llama-server's gauges")
+        return LoadReport(running=round(running.value), waiting=round(waiting.value))

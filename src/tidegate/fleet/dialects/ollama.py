@@ -1,0 +1,47 @@
+"""Ollama reports no load, and tells a model's context length only while the model is loaded."""
+
+from msgspec import Struct
+
+from tidegate.fleet.dialects.generic import Amount, Dialect
+from tidegate.fleet.probe import Probe, ProbeError
+
+REMEMBERED_MODELS = 1024
+
+
+class Version(Struct):
+    version: str
+
+
+class LoadedModel(Struct):
+    name: str
+    context_length: Amount = 0
+
+
+class Loaded(Struct):
+    models: list[LoadedModel] | None = None
+
+
+class Ollama(Dialect):
+    name = "ollama"
+    health_path = "/"
+    streams_usage = True
+
+    def __init__(self) -> None:
+        self._contexts: dict[str, int] = {}
+
+    def context_tokens(self, model: str) -> int | None:
+        return self._contexts.get(model) or None
+
+    async def inspect(self, probe: Probe) -> None:
+        loaded = await probe.json("/api/ps", Loaded)
+        if len(self._contexts) > REMEMBERED_MODELS:
+            self._contexts.clear()
+        self._contexts.update({model.name: model.context_length for model in loaded.models or ()})
+
+
+async def is_ollama(probe: Probe) -> bool:
+    try:
+        await probe.json("/api/version", Version)
+    except ProbeError:
+        return False
+    return True

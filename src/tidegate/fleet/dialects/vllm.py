@@ -1,0 +1,62 @@
+"""vLLM: load and capacity come from /metrics, with one series for each data-parallel rank."""
+
+from tidegate.core.reports import LoadReport
+from tidegate.fleet.dialects.generic import Dialect, as_int32, total
+from tidegate.fleet.probe import Probe, ProbeError
+from tidegate.fleet.prometheus import MetricsPage
+
+
+class Vllm(Dialect):
+    name = "vllm"
+    streams_usage = True
+    pairing = "sequential"
+    reports_load = True
+
+    def __init__(self) -> None:
+        self._most_ranks: set[str] = set()
+
+    def priority(self, priority: int) -> int | None:
+        return as_int32(priority)
+
+    async def load(self, probe: Probe) -> LoadReport | None:
+        page = MetricsPage(await probe.get("/metrics"))
+        running = _by_rank(page, "vllm:num_requests_running")
+        waiting = _by_rank(page, "vllm:num_requests_waiting")
+        usage = _by_rank(page, "vllm:kv_cache_usage_perc") or _by_rank(page, "vllm:gpu_cache_usage_perc")
+        if not (running or waiting or usage):
+            raise ProbeError("/metrics has none of vLLM's gauges")
+        caches = [sample.labels() for sample in page.samples("vllm:cache_config_info")]
+        seen = {*running, *waiting, *usage, *(cache["engine"] for cache in caches if "engine" in cache)}
+        ranks = self._most_ranks = max(seen, self._most_ranks, key=len)
+        rank_tokens = _rank_capacity_tokens(caches[0], len(ranks)) if caches else 0
+        self.kv_capacity_tokens = rank_tokens * len(ranks) or None
+        used_tokens = total({rank: share * rank_tokens for rank, share in usage.items()}, ranks)
+        return LoadReport(
+            running=total(running, ranks),
+            waiting=total(waiting, ranks),
+            kv_tokens=used_tokens if rank_tokens else None,
+            active_adapters=_active_adapters(page),
+        )
+
+
+def _by_rank(page: MetricsPage, name: str) -> dict[str, float]:
+    return {sample.labels().get("engine", "0"): sample.value for sample in page.samples(name)}
+
+
+def _rank_capacity_tokens(cache: dict[str, str], ranks: int) -> int:
+    """0 if unknown. A label may hold the word `None`."""
+
+    def number(label: str) -> int:
+        text = cache.get(label, "")
+        return int(text) if text.isdecimal() and len(text) < 16 else 0
+
+    # Every rank repeats a count of blocks that is already the sum over all of them.
+    return number("kv_cache_size_tokens") or number("num_gpu_blocks") * number("block_size") // ranks
+
+
+def _active_adapters(page: MetricsPage) -> frozenset[str]:
+    # The value is a timestamp, and older series linger.
+    latest = max(page.samples("vllm:lora_requests_info"), default=None)
+    labels = latest.labels() if latest else {}
+    names = f"{labels.get('running_lora_adapters', '')},{labels.get('waiting_lora_adapters', '')}"
+    return frozenset(name.strip() for name in names.split(",")) - {""}

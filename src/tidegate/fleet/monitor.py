@@ -1,0 +1,224 @@
+"""Watches one engine, and tells the core what it finds.
+
+Health and load are asked apart, so that a slow load report neither delays the news of a death nor is
+taken for one.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.reports import EngineInfo, ModelCard
+from tidegate.fleet.dialects import DIALECTS, detect
+from tidegate.fleet.dialects.generic import Amount
+from tidegate.fleet.probe import Probe, ProbeError, UnusableError
+from tidegate.fleet.worker import Worker
+
+log = logging.getLogger(__name__)
+HEALTH_INTERVAL_S = 1.0
+MODELS_INTERVAL_S = 3.0
+ABSENT_INTERVAL_S = 0.25
+LEAST_INTERVAL_S = 0.05  # for our own child while it starts, and however many requests raise suspicion
+SILENT_CHECKS = 3  # health checks in a row without an answer, before busy counts as dead
+MAX_MODELS = 4096
+MODELS_PATH = "/v1/models"
+
+
+class ListedModel(Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: Amount | None = None
+    parent: str | None = None
+
+
+class ModelList(Struct):
+    data: list[ListedModel] | None  # Ollama's empty list is null
+
+
+class Monitor:
+    def __init__(
+        self,
+        worker: Worker,
+        probe: Probe,
+        dispatcher: Dispatcher,
+        after_event: Callable[[], None],
+        load_interval_s: float,
+    ) -> None:
+        self.load_interval_s = load_interval_s
+        self.suspected = asyncio.Event()
+        self._worker = worker
+        self._probe = probe
+        self._dispatcher = dispatcher
+        self._after_event = after_event
+        self._listed: list[ListedModel] = []
+        self._health_path = MODELS_PATH
+        self._load_failing = False
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._meet()
+                await self._follow()
+            except ProbeError as error:
+                self._set_problem(str(error))
+            except Exception as error:  # an engine must not be left unwatched
+                log.exception("Watching %s failed", self._worker.url)
+                self._set_problem(f"watching it failed ({type(error).__name__})")
+            await asyncio.sleep(LEAST_INTERVAL_S if self._worker.engine.supervised else ABSENT_INTERVAL_S)
+
+    async def _meet(self) -> None:
+        """Whatever answers after an absence may be another engine altogether."""
+        worker = self._worker
+        self._listed = await self._list_models()
+        named = worker.listing.config.dialect
+        worker.dialect = (DIALECTS[named] if named else await detect(_owners(self._listed), self._probe))()
+        self._health_path = worker.dialect.health_path
+        await self._check_health()
+        await self._inspect()
+        await self._ask_load()
+        self._set_problem(None)
+
+    async def _follow(self) -> None:
+        """Returns if another kind of engine has taken its address, and raises if it is lost."""
+        reporter = asyncio.create_task(self._poll_load())
+        silent_checks, listed_s = 0, time.monotonic()
+        try:
+            while True:
+                await self._wait_for_next_check()
+                if reporter.done():
+                    reporter.result()
+                try:
+                    await self._check_health()
+                    silent_checks = 0
+                except ProbeError as error:
+                    silent_checks += 1
+                    if isinstance(error, UnusableError) or silent_checks >= SILENT_CHECKS:
+                        raise
+                    continue
+                if time.monotonic() - listed_s >= MODELS_INTERVAL_S:
+                    listed_s = time.monotonic()
+                    if not await self._refresh_models():
+                        return
+        finally:
+            reporter.cancel()
+
+    async def _wait_for_next_check(self) -> None:
+        await asyncio.sleep(LEAST_INTERVAL_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HEALTH_INTERVAL_S):
+                await self.suspected.wait()
+        self.suspected.clear()
+
+    async def _check_health(self) -> None:
+        try:
+            await self._probe.get(self._health_path)
+        except ProbeError as error:
+            no_such_route = error.route_is_missing or 300 <= error.status < 429
+            if no_such_route and self._health_path != MODELS_PATH:
+                self._health_path = MODELS_PATH
+            elif error.status >= 500:
+                raise UnusableError(str(error)) from None
+            elif error.status != 429:
+                raise
+
+    async def _list_models(self) -> list[ListedModel]:
+        listed = (await self._probe.json(MODELS_PATH, ModelList)).data
+        if not listed:
+            raise UnusableError(f"{MODELS_PATH} lists no model")
+        return listed[:MAX_MODELS]
+
+    async def _refresh_models(self) -> bool:
+        """Whether it is still the same kind of engine."""
+        with _unless_unusable():
+            listed = await self._list_models()
+            if _owners(listed) != _owners(self._listed):
+                return False
+            self._listed = listed
+            await self._inspect()
+        return True
+
+    async def _inspect(self) -> None:
+        with _unless_unusable():
+            await self._worker.dialect.inspect(self._probe)
+        self._tell_info()
+
+    async def _poll_load(self) -> None:
+        while self._worker.dialect.reports_load:
+            await asyncio.sleep(self.load_interval_s)
+            await self._ask_load()
+
+    async def _ask_load(self) -> None:
+        worker, asked_s = self._worker, time.monotonic()
+        try:
+            report = await worker.dialect.load(self._probe)
+            self._load_failing = False
+        except ProbeError as error:
+            report = None
+            if isinstance(error, UnusableError) and not error.status:
+                self.suspected.set()
+            elif not self._load_failing:
+                self._load_failing = True
+                log.warning("The load of %s is unknown: %s", worker.url, error)
+        self._tell_info()
+        self._dispatcher.on_report(worker.engine, report, asked_s, time.monotonic())
+        self._after_event()
+
+    def _tell_info(self) -> None:
+        worker, dialect = self._worker, self._worker.dialect
+        contexts = {
+            model.id: model.max_model_len or dialect.context_tokens(model.id) for model in self._listed
+        }
+        cards = {
+            model.id: ModelCard(
+                model.id, contexts[model.id] or contexts.get(model.parent or ""), model.parent
+            )
+            for model in self._listed
+        }
+        info = EngineInfo(
+            models=tuple(cards.values()),
+            max_sequences=worker.listing.config.max_num_seqs or dialect.max_sequences,
+            kv_capacity_tokens=dialect.kv_capacity_tokens,
+            own_prefill_count=not dialect.reports_pending_prefill,
+        )
+        self._dispatcher.on_info(worker.engine, info, time.monotonic())
+        self._after_event()
+
+    def _set_problem(self, problem: str | None) -> None:
+        worker, engine = self._worker, self._worker.engine
+        if problem is None:
+            worker.has_listed_models = True
+            names = [card.name for card in engine.info.models[:8]]
+            log.info("%s is up: %s, serving %s", worker.url, worker.dialect.name, names)
+            self._warn_of_wrong_role()
+        elif problem != worker.problem and (engine.healthy or not engine.supervised):
+            log.warning("%s gets no requests: %s", worker.url, problem)
+        worker.problem = problem
+        self._dispatcher.on_health(engine, problem is None, time.monotonic())
+        self._after_event()
+
+    def _warn_of_wrong_role(self) -> None:
+        worker, dialect, role = self._worker, self._worker.dialect, self._worker.engine.role
+        if role != "plain" and dialect.pairing is None:
+            log.warning("%s is listed as a %s engine, but only vLLM and SGLang form pairs", worker.url, role)
+        elif dialect.role not in (None, role):
+            log.warning("%s is listed as a %s engine, but runs as a %s one", worker.url, role, dialect.role)
+
+
+def _owners(listed: list[ListedModel]) -> set[str | None]:
+    return {model.owned_by for model in listed}
+
+
+@contextlib.contextmanager
+def _unless_unusable() -> Iterator[None]:
+    """What is known stands until a later probe gets through."""
+    try:
+        yield
+    except UnusableError:
+        raise
+    except ProbeError as error:
+        log.debug("A probe failed: %s", error)

@@ -1,0 +1,96 @@
+"""GET requests to one engine, bounded in time and size. No error quotes a key or an answer."""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import TYPE_CHECKING, TypeVar
+
+import aiohttp
+import msgspec
+
+if TYPE_CHECKING:
+    from tidegate.fleet.worker import Worker
+
+TIMEOUT_S = 4.0
+MAX_ANSWER_BYTES = 16 * 2**20
+KEEP_ALIVE_S = 3.0  # engines close an idle connection after 5 s
+_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+Shape = TypeVar("Shape")
+
+
+class ProbeError(Exception):
+    """No usable answer. By itself that may only mean that the engine is busy."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def route_is_missing(self) -> bool:
+        return self.status in (404, 405, 501)
+
+
+class UnusableError(ProbeError):
+    """A request sent now would fail too."""
+
+
+def open_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"accept-encoding": "identity", "user-agent": "tidegate"},
+        auto_decompress=False,
+    )
+
+
+class Probe:
+    def __init__(self, session: aiohttp.ClientSession, worker: Worker) -> None:
+        self._session = session
+        self._worker = worker
+
+    async def json(self, path: str, shape: type[Shape]) -> Shape:
+        try:
+            return msgspec.json.decode(await self.get(path), type=shape)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProbeError(f"GET {path} gave an unexpected answer ({error})") from None
+
+    async def get(self, path: str) -> bytes:
+        try:
+            return await self._get(path)
+        except aiohttp.ClientSSLError as error:
+            raise UnusableError(f"TLS failed ({error.os_error}); see --worker-ca-file") from None
+        except aiohttp.ClientConnectorError as error:
+            code = error.errno or 0
+            kind = ProbeError if code in _OUR_OWN_LIMITS else UnusableError
+            raise kind(f"cannot connect ({os.strerror(code) if code > 0 else error.strerror})") from None
+        except TimeoutError:
+            raise ProbeError(f"GET {path} gave no answer in {TIMEOUT_S:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:  # its text may hold the request's headers
+            raise ProbeError(f"GET {path} failed ({type(error).__name__})") from None
+
+    async def _get(self, path: str) -> bytes:
+        worker = self._worker
+        headers = {"host": worker.host_header}
+        if worker.api_key:
+            headers["authorization"] = f"Bearer {worker.api_key}"
+        async with self._session.get(
+            worker.url + path,
+            headers=headers,
+            allow_redirects=False,
+            ssl=worker.tls or True,
+            server_hostname=worker.server_name if worker.tls else None,
+        ) as response:
+            body = bytearray()
+            async for piece in response.content.iter_any():
+                body += piece
+                if len(body) > MAX_ANSWER_BYTES:
+                    raise ProbeError(f"GET {path} gave more than {MAX_ANSWER_BYTES} bytes")
+        status = response.status
+        if status in (401, 403):
+            fault = "rejects our key" if worker.api_key else "needs a key"
+            raise UnusableError(f"it {fault} (HTTP {status} for {path}); see --worker-api-key", status)
+        if status != 200:
+            raise ProbeError(f"GET {path} gave HTTP {status}", status)
+        return bytes(body)

@@ -1,0 +1,49 @@
+"""How to reach one engine."""
+
+import ssl
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tidegate.config.serve import WorkerConfig
+from tidegate.config.urls import authority
+from tidegate.core.engine import Engine
+from tidegate.fleet.dialects import Dialect
+
+
+@dataclass(frozen=True)
+class Listing:
+    """An engine as a source names it."""
+
+    config: WorkerConfig
+    supervised: bool = False
+    service: str | None = None
+    dns_name: str | None = None  # what resolved to its address, and what its certificate names
+
+
+class Worker:
+    def __init__(self, listing: Listing, engine: Engine) -> None:
+        parts = urlsplit(listing.config.url)
+        assert parts.hostname and parts.port, "the URL is canonical"
+        self.listing = listing
+        self.engine = engine
+        self.url = listing.config.url
+        self.host = parts.hostname
+        self.port = parts.port
+        self.base_path = parts.path
+        self.secure = parts.scheme == "https"
+        self.server_name = listing.dns_name if self.secure and listing.dns_name else self.host
+        self.host_header = authority(self.server_name, self.port).removesuffix(
+            ":443" if self.secure else ":80"
+        )
+        self.tls: ssl.SSLContext | None = None
+        self.api_key: str | None = None
+        self.dialect = Dialect()
+        self.has_listed_models = False
+        self.problem: str | None = None  # why it gets no requests, for the log and the status page
+
+    def __repr__(self) -> str:
+        return f"Worker({self.url!r})"
+
+    @property
+    def bootstrap_port(self) -> int:
+        return self.listing.config.bootstrap_port or self.dialect.bootstrap_port
