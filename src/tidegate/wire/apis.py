@@ -1,0 +1,132 @@
+"""The routes that pass through, and where each API keeps its prompt, its tokens and its errors.
+
+This is an allow-list: engines serve their administration on the same port, even under `/v1`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from tidegate.wire.errors import ApiError
+
+Event = dict[str, Any]
+
+
+def _choice_has_token(event: Event) -> bool:
+    for choice in event.get("choices") or ():
+        delta = choice.get("delta") or {}
+        if choice.get("text") or any(value for name, value in delta.items() if name != "role"):
+            return True
+    return False
+
+
+def _response_has_token(event: Event) -> bool:
+    return str(event.get("type")).endswith(".delta")
+
+
+def _message_has_token(event: Event) -> bool:
+    return event.get("type") == "content_block_delta"
+
+
+def _ollama_body(error: ApiError) -> bytes:
+    return msgspec.json.encode({"error": error.message})
+
+
+def _openai_event(error: ApiError) -> bytes:
+    return b"data: %b\n\n" % error.openai_body()
+
+
+def _response_event(error: ApiError) -> bytes:
+    # The flat fields are this API's own; its clients raise only on the nested ones.
+    flat = {"type": "error", "code": "server_error", "message": error.message, "param": None}
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(
+        flat | msgspec.json.decode(error.openai_body())
+    )
+
+
+def _message_event(error: ApiError) -> bytes:
+    return b"event: error\ndata: %b\n\n" % error.anthropic_body()
+
+
+def _ollama_event(error: ApiError) -> bytes:
+    return _ollama_body(error) + b"\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    prompt_fields: tuple[str, ...]  # in the order in which an engine reads them
+    needs_messages: bool = False
+    generates: bool = True
+    prompt_lists: bool = False  # a list in the prompt's place holds several prompts
+    is_json: bool = True
+    streams_by_default: bool = False
+    has_stream_options: bool = False
+    stores_answers: bool = False
+    has_token: Callable[[Event], bool] = bool
+    token_marker: bytes = b"data:"  # stands once in every event that carries a token
+    end_markers: tuple[bytes, ...] = ()  # a whole stream ends with one of these
+    error_body: Callable[[ApiError], bytes] = ApiError.openai_body
+    error_event: Callable[[ApiError], bytes] = _openai_event
+
+
+CHAT = Api(
+    ("tools", "messages"),
+    needs_messages=True,
+    has_stream_options=True,
+    has_token=_choice_has_token,
+    end_markers=(b"data: [DONE]", b"data:[DONE]"),
+)
+COMPLETIONS = replace(CHAT, prompt_fields=("prompt",), needs_messages=False, prompt_lists=True)
+RESPONSES = Api(
+    ("tools", "instructions", "input"),
+    stores_answers=True,
+    has_token=_response_has_token,
+    token_marker=b'.delta"',
+    end_markers=(b"response.completed", b"response.incomplete", b"response.failed"),
+    error_event=_response_event,
+)
+MESSAGES = Api(
+    ("tools", "system", "messages"),
+    needs_messages=True,
+    has_token=_message_has_token,
+    token_marker=b'"content_block_delta"',
+    end_markers=(b"message_stop",),
+    error_body=ApiError.anthropic_body,
+    error_event=_message_event,
+)
+POOLING = Api(
+    ("input", "messages", "text", "content", "query", "documents"), generates=False, prompt_lists=True
+)
+NATIVE = Api(("prompt", "text", "input_ids", "token_ids", "input_prefix", "input_suffix"), prompt_lists=True)
+AUDIO = Api((), is_json=False)
+OLLAMA = Api(
+    ("tools", "system", "messages", "prompt"),
+    streams_by_default=True,
+    token_marker=b"\n",
+    end_markers=(b'"done":true', b'"done": true'),
+    error_body=_ollama_body,
+    error_event=_ollama_event,
+)
+
+QUEUED: dict[bytes, Api] = {
+    b"/v1/chat/completions": CHAT,
+    b"/v1/completions": COMPLETIONS,
+    b"/v1/responses": RESPONSES,
+    b"/v1/messages": MESSAGES,
+    **dict.fromkeys(b"/v1/embeddings /embedding /encode /pooling".split(), POOLING),
+    **dict.fromkeys(b"/classify /v1/classify /v1/score /v1/rerank /v2/rerank".split(), POOLING),
+    **dict.fromkeys(b"/generate /inference/v1/generate /completion /infill".split(), NATIVE),
+    **dict.fromkeys(b"/v1/audio/transcriptions /v1/audio/translations".split(), AUDIO),
+    **dict.fromkeys(b"/api/chat /api/generate".split(), OLLAMA),
+    b"/api/embed": replace(POOLING, error_body=_ollama_body),
+}
+
+# These use no batch slot, so they skip the queue.
+DIRECT: dict[tuple[bytes, bytes], Api] = {
+    **{(b"POST", path): NATIVE for path in b"/tokenize /v1/tokenize /detokenize /apply-template".split()},
+    (b"POST", b"/v1/messages/count_tokens"): MESSAGES,
+    (b"POST", b"/api/show"): OLLAMA,
+    (b"GET", b"/api/tags"): OLLAMA,
+}

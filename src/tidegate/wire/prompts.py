@@ -1,0 +1,119 @@
+"""The size of a prompt and the hashes of its prefixes, from its decoded text and without a tokenizer."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from tidegate.wire.apis import Api
+from tidegate.wire.body import Fields, invalid_json
+
+BLOCK_BYTES = 1024
+MAX_HASHED_BYTES = 2 * 2**20
+MEDIA_TOKENS = 1024  # an image or a clip, whatever its bytes
+_MEDIA_TYPES = {
+    "image_url",
+    "image",
+    "input_image",
+    "input_audio",
+    "audio_url",
+    "video_url",
+    "file",
+    "input_file",
+}
+_MARKUP = {"type", "cache_control"}  # not part of the text, and a cache marker moves from turn to turn
+
+_decode = msgspec.json.Decoder().decode
+
+
+@dataclass(slots=True)
+class Prompt:
+    text_bytes: int = 0
+    counted_tokens: int = 0  # token ids, or a tokenizer's count, or what media cost
+    count: int = 1  # the prompts in a list
+    longest_share: float = 1.0
+    exact: bool = False
+    blocks: list[int] | tuple[()] = ()
+    block_share: float = 0.0  # of the whole prompt
+
+
+def measure(api: Api, fields: Fields, model: str) -> Prompt:
+    if not api.is_json:
+        return Prompt(counted_tokens=MEDIA_TOKENS)
+    try:
+        parts = [
+            # Tool definitions enter the prompt as JSON.
+            str(raw, "utf-8") if name == "tools" else _decode(raw)
+            for name in api.prompt_fields
+            if (raw := getattr(fields, name))
+        ]
+        if api.prompt_lists and len(parts) == 1 and isinstance(parts[0], list) and parts[0]:
+            return _measure_list(parts[0], model)
+        return _measure_text(parts, model)
+    except (ValueError, RecursionError) as error:
+        raise invalid_json(error) from None
+
+
+def _measure_list(items: list[Any], model: str) -> Prompt:
+    if isinstance(items[0], int):
+        try:
+            data = array("I", items).tobytes()
+        except (TypeError, OverflowError):
+            return _measure_text(items, model)  # llama-server takes ids and strings mixed
+        return _hashed(Prompt(counted_tokens=len(items), exact=True), data, model)
+    if len(items) == 1 and isinstance(items[0], list) and items[0]:
+        return _measure_list(items[0], model)
+    if isinstance(items[0], dict) or len(items) == 1:
+        return _measure_text(items, model)
+    lengths = [len(item) if isinstance(item, str | list) else 1 for item in items]
+    if all(isinstance(item, list) for item in items):
+        prompt = Prompt(counted_tokens=sum(lengths), exact=True)
+    else:
+        prompt = _measure_text(items, model)
+    prompt.count, prompt.longest_share = len(items), max(lengths) / max(sum(lengths), 1)
+    return prompt
+
+
+def _measure_text(parts: list[Any], model: str) -> Prompt:
+    texts: list[str] = []
+    media = _collect(parts, texts)
+    data = "\n".join(texts).encode()
+    return _hashed(Prompt(len(data), media * MEDIA_TOKENS), data, model)
+
+
+def _collect(value: Any, texts: list[str]) -> int:
+    """Gather the strings of a message tree, and count its media. Each stands in by its fingerprint."""
+    if isinstance(value, list):
+        children = value
+    elif not isinstance(value, dict):
+        return 0
+    elif _is_media(value):
+        texts.append(xxh3_64_hexdigest(msgspec.json.encode(value)))
+        return 1
+    else:
+        children = [child for name, child in value.items() if name not in _MARKUP]
+    media = 0
+    for child in children:
+        if isinstance(child, str):
+            texts.append(child)
+        else:
+            media += _collect(child, texts)
+    return media
+
+
+def _is_media(part: dict[str, Any]) -> bool:
+    kind = part.get("type")
+    if isinstance(kind, str):
+        return kind in _MEDIA_TYPES or kind == "base64"  # the source of an Anthropic document
+    return bool(part.get("images"))  # an Ollama message
+
+
+def _hashed(prompt: Prompt, data: bytes, model: str) -> Prompt:
+    if len(data) >= BLOCK_BYTES:
+        chain = xxh3_64_intdigest(model.encode())  # models and adapters share no cache
+        ends = range(BLOCK_BYTES, min(len(data), MAX_HASHED_BYTES) + 1, BLOCK_BYTES)
+        prompt.blocks = [chain := xxh3_64_intdigest(data[end - BLOCK_BYTES : end], chain) for end in ends]
+        prompt.block_share = BLOCK_BYTES / len(data)
+    return prompt
