@@ -38,6 +38,7 @@ class Breaker:
         self._busy_pause_s, self.busy_until_s = FIRST_BUSY_PAUSE_S, 0.0
 
     def on_failure(self, now: float, threshold: int, cool_down_s: float) -> None:
+        self.on_busy(now)  # if it has died, the next waiters should not find that out one by one
         self._failures += 1
         if self._failures >= threshold:
             self.open_until_s = now + cool_down_s

@@ -18,6 +18,7 @@ class Dialect:
     name: DialectName = "openai"
     health_path = "/health"
     streams_usage = False  # whether `stream_options.include_usage` is safe to add
+    needs_priority = False  # whether a request without one would rank other than 0
     pairing: Literal["concurrent", "sequential"] | None = None
     reports_load = False
     reports_pending_prefill = False

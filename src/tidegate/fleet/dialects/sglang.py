@@ -38,6 +38,7 @@ class Sglang(Dialect):
     name = "sglang"
     health_path = "/ready"  # its /health generates a token
     streams_usage = True
+    needs_priority = True
     pairing = "concurrent"
     reports_load = True
     reports_pending_prefill = True

@@ -1,0 +1,98 @@
+"""Who is calling. Where tenants have keys, the key decides; otherwise the client names itself."""
+
+import hashlib
+import hmac
+from typing import NamedTuple
+
+from tidegate.config.serve import ServeConfig, TenantConfig
+from tidegate.core.settings import Tenant
+from tidegate.gateway.messages import header_text
+from tidegate.wire.errors import ApiError
+
+HASH_PREFIX = "sha256:"
+Headers = dict[bytes, bytes]
+
+
+class Caller(NamedTuple):
+    tenant: Tenant
+    config: TenantConfig | None = None
+    user_header: bytes | None = None
+    has_own_key: bool = False
+
+
+class Keyring:
+    def __init__(self, config: ServeConfig) -> None:
+        self._user_header = _header_name(config.user_header)
+        self._by_name = {name: self._caller(name, tenant) for name, tenant in config.tenants.items()}
+        self._by_digest = {
+            _stored_digest(key): self._by_name[name]
+            for name, tenant in config.tenants.items()
+            for key in tenant.keys
+        }
+        self._shared_digest = _stored_digest(config.api_key) if config.api_key else None
+        self._admin_digest = _stored_digest(config.admin_key) if config.admin_key else None
+        # Beside tenants with keys, the shared key is one more tenant and can claim to be no other.
+        self._default = self._by_name.get("default") or self._caller("default", TenantConfig())
+        self.guards_clients = bool(self._by_digest or self._shared_digest)
+
+    def identify(self, headers: Headers, address: str) -> Caller:
+        if self.guards_clients:
+            # Only digests are compared, so the time taken says nothing about a key.
+            digest = _presented_digest(headers)
+            if (caller := self._by_digest.get(digest)) is not None:
+                return caller
+            if not _matches(digest, self._shared_digest):
+                raise _unauthorized("a valid API key")
+            if self._by_digest:
+                return self._default
+        claimed = headers.get(b"x-tenant-id")
+        name = header_text(claimed) if claimed else address
+        return self._by_name.get(name) or Caller(Tenant(name=name), None, self._user_header)
+
+    def check_upload(self, headers: Headers) -> None:
+        """Spare the memory for a large body that would be turned away."""
+        if self.guards_clients and not _matches(_presented_digest(headers), self._admin_digest):
+            self.identify(headers, "")
+
+    def check_admin(self, headers: Headers, changes: bool) -> None:
+        """Changing always needs the admin key. Looking needs it once any key is set."""
+        if self._admin_digest is None:
+            if changes or self.guards_clients:
+                raise ApiError(403, "This route is off until an admin key is set with --admin-key.")
+        elif not _matches(_presented_digest(headers), self._admin_digest):
+            raise _unauthorized("the admin key")
+
+    def _caller(self, name: str, config: TenantConfig) -> Caller:
+        tenant = Tenant(
+            name=name,
+            weight=config.weight,
+            max_concurrent_requests=config.max_concurrent_requests,
+            tokens_per_minute=config.tokens_per_minute,
+        )
+        return Caller(
+            tenant, config, _header_name(config.user_header) or self._user_header, bool(config.keys)
+        )
+
+
+def _header_name(name: str | None) -> bytes | None:
+    return name.lower().encode() if name else None
+
+
+def _stored_digest(key: str) -> bytes:
+    if key.startswith(HASH_PREFIX):
+        return bytes.fromhex(key.removeprefix(HASH_PREFIX))
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _presented_digest(headers: Headers) -> bytes:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    key = token if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+    return hashlib.sha256(key.strip()).digest()
+
+
+def _matches(presented: bytes, stored: bytes | None) -> bool:
+    return stored is not None and hmac.compare_digest(presented, stored)
+
+
+def _unauthorized(what: str) -> ApiError:
+    return ApiError(401, f"Send {what}, as a Bearer token or in `x-api-key`.")

@@ -1,0 +1,65 @@
+"""HTTP messages between the connection and the handlers."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from tidegate.wire.apis import CHAT, Api
+from tidegate.wire.errors import ApiError
+
+JSON_TYPE = b"content-type: application/json\r\n"
+STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s.value, s.phrase.encode()) for s in HTTPStatus}
+HOP_BY_HOP = frozenset(
+    b"connection keep-alive content-length transfer-encoding te trailer upgrade proxy-connection".split()
+)
+
+
+@dataclass(slots=True)
+class HttpRequest:
+    method: bytes
+    target: bytes  # with its query
+    path: bytes
+    headers: dict[bytes, bytes]  # names in lower case
+    body: bytes | bytearray
+    address: str
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    headers: bytes = JSON_TYPE  # whole lines
+
+
+class Responder(Protocol):
+    """Whatever owes a client its answer."""
+
+    def on_client_left(self) -> None: ...
+
+    def on_client_full(self, full: bool) -> None: ...
+
+    def on_error(self, error: ApiError) -> None:
+        """End the answer with this error, as far as it has come."""
+
+
+def json_reply(value: Any, status: int = 200) -> Reply:
+    return Reply(status, msgspec.json.encode(value))
+
+
+def error_reply(error: ApiError, api: Api = CHAT, headers: bytes = b"") -> Reply:
+    return Reply(
+        error.status, api.error_body(error), JSON_TYPE + text_header_lines(error.headers()) + headers
+    )
+
+
+def text_header_lines(headers: dict[str, str]) -> bytes:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
+
+
+def header_lines(headers: dict[bytes, bytes], dropped: frozenset[bytes]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
+
+
+def header_text(value: bytes, limit: int = 128) -> str:
+    return value[:limit].decode(errors="replace")

@@ -1,0 +1,124 @@
+"""The life of `tidegate serve`: start, announce, reload on SIGHUP, drain on SIGTERM."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+import uvloop
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import ServeConfig
+from tidegate.core.outcomes import Reason, Refusal
+from tidegate.gateway.client import ClientConnection
+from tidegate.gateway.gateway import Gateway
+from tidegate.gateway.refusals import refusal_error
+from tidegate.gateway.reload import check_tokenizers
+from tidegate.gateway.supervisor import CANNOT_START, supervise
+from tidegate.wire.ready import ready_line
+
+log = logging.getLogger("tidegate")
+BACKLOG = 8192
+POLL_S = 0.05
+LAST_WORDS_S = 1.0
+MAX_OPEN_FILES = 2**20
+YOUNG_OBJECTS = 20_000  # a request leaves no cycles, so collections find little and can be rare
+
+
+def run(load_config: Callable[[], ServeConfig]) -> int:
+    config = load_config()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(config.log_level.upper())
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = MAX_OPEN_FILES if most_files == resource.RLIM_INFINITY else most_files
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
+    return uvloop.run(_serve(config, load_config))
+
+
+async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) -> int:
+    gateway = Gateway(config, load_config)
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        gateway.loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    gateway.loop.add_signal_handler(signal.SIGHUP, gateway.reloader.on_signal)
+    tasks: list[asyncio.Task[None]] = []
+    try:
+        await check_tokenizers(gateway, config)
+        base_url = await _listen(gateway, config)
+        await gateway.registry.start()
+        tasks.append(asyncio.create_task(_announce(gateway, base_url)))
+        if config.model is not None:
+            tasks.append(child := asyncio.create_task(supervise(config, gateway.registry)))
+            child.add_done_callback(lambda _: stop.set())
+        gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
+        await stop.wait()
+        await _drain(gateway, hurry)
+        return CANNOT_START if config.model is not None and child.done() else 0
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await gateway.close()
+
+
+async def _listen(gateway: Gateway, config: ServeConfig) -> str:
+    tls = None
+    if config.ssl_certfile is not None:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            tls.load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
+        except OSError as error:
+            raise ConfigError(f"ssl_certfile, ssl_keyfile: cannot load them: {error}") from None
+    try:
+        server = await gateway.loop.create_server(
+            lambda: ClientConnection(gateway), config.host, config.port, backlog=BACKLOG, ssl=tls
+        )
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {config.host} port {config.port}: {error.strerror}") from None
+    host, port = server.sockets[0].getsockname()[:2]
+    address = ipaddress.ip_address(host)
+    if not address.is_loopback and not gateway.keyring.guards_clients:
+        log.warning("Listening on %s without keys: anyone who can reach it can use it. Set --api-key.", host)
+    shown = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
+    base_url = f"{'https' if tls else 'http'}://{shown}:{port}"
+    log.info("Listening on %s, and waiting for an engine.", base_url)
+    return base_url
+
+
+async def _announce(gateway: Gateway, base_url: str) -> None:
+    while not gateway.is_ready():
+        await asyncio.sleep(POLL_S)
+    print(ready_line(base_url, next(iter(gateway.dispatcher.fleet.models))), flush=True)
+
+
+async def _drain(gateway: Gateway, hurry: asyncio.Event) -> None:
+    """A second signal skips the waiting."""
+    config, clients = gateway.config, gateway.clients
+    gateway.stopping = True
+    log.info("Shutting down: finishing %d requests.", sum(c.responder is not None for c in clients))
+    await _until(hurry.is_set, config.shutdown_delay_secs)
+    gateway.dispatcher.draining = True
+    await _until(
+        lambda: hurry.is_set() or not any(c.owes_answer for c in clients), config.shutdown_drain_secs
+    )
+    gateway.dispatcher.refuse_waiters(monotonic())
+    gateway.carry_out()
+    for client in list(clients):
+        if client.responder is not None:
+            client.responder.on_error(refusal_error(Refusal(Reason.DRAINING, 1.0), 503))
+        client.transport.close()
+    await _until(lambda: not clients, LAST_WORDS_S)
+
+
+async def _until(condition: Callable[[], bool], limit_s: float) -> None:
+    end_s = monotonic() + limit_s
+    while not condition() and monotonic() < end_s:
+        await asyncio.sleep(POLL_S)

@@ -1,0 +1,116 @@
+"""Plain counters, updated once a request. The metrics page reads them when it is asked."""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tidegate.config.serve import ServeConfig
+from tidegate.core.outcomes import Outcome
+from tidegate.gateway.messages import HttpRequest
+from tidegate.gateway.request_logs import RequestLogs
+from tidegate.wire.errors import ApiError
+
+if TYPE_CHECKING:
+    from tidegate.gateway.exchange import Exchange
+
+log = logging.getLogger("tidegate")
+BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0)
+MAX_UNCONFIGURED_TENANTS = 64  # clients choose these names
+OTHER_TENANTS = "(other)"
+WARNING_EVERY_S = 10.0
+
+
+class Histogram:
+    __slots__ = ("counts", "sum_s")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS_S) + 1)
+        self.sum_s = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS_S, seconds)] += 1
+        self.sum_s += seconds
+
+
+@dataclass(slots=True)
+class Totals:
+    requests: int = 0
+    refused: int = 0
+    good_requests: int = 0
+    good_tokens: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Telemetry:
+    def __init__(self, config: ServeConfig) -> None:
+        self.logs = RequestLogs(config)
+        self.refusals: Counter[str] = Counter()
+        self.invalid_requests = 0
+        self.queue_wait, self.first_token, self.token_gap = Histogram(), Histogram(), Histogram()
+        self.by_tenant: dict[str, Totals] = {}
+        self.by_model: dict[str, Totals] = {}
+        self._warned: Counter[str] = Counter()
+        self._warned_s = -WARNING_EVERY_S
+        self.configure(config)
+
+    def configure(self, config: ServeConfig) -> None:
+        for name in config.tenants:
+            self.by_tenant.setdefault(name, Totals())
+        self._max_tenants = len(config.tenants) + MAX_UNCONFIGURED_TENANTS
+
+    def on_rejected(self, request_id: str, http: HttpRequest, error: ApiError) -> None:
+        if error.reason is None:
+            self.invalid_requests += 1
+        else:
+            self.refusals[error.reason] += 1
+        self.logs.on_rejected(request_id, http, error)
+
+    def on_end(self, exchange: Exchange, now: float) -> None:
+        request, started_s = exchange.request, exchange.started_s
+        prompt_tokens = exchange.usage.prompt_tokens if exchange.usage else request.prompt_tokens
+        wait_s = (started_s or now) - request.arrival_s
+        self.logs.on_end(exchange, prompt_tokens, wait_s, now)
+        is_good = request.outcome is Outcome.COMPLETED and request.in_time(now)
+        of_model = self.by_model.get(request.model) or self.by_model.setdefault(request.model, Totals())
+        for totals in (
+            self.by_tenant.get(request.tenant.name) or self._new_tenant(request.tenant.name),
+            of_model,
+        ):
+            totals.requests += 1
+            if request.refusal is not None:
+                totals.refused += 1
+            elif started_s is not None:
+                totals.prompt_tokens += prompt_tokens
+                totals.output_tokens += request.output_tokens
+            if is_good:
+                totals.good_requests += 1
+                totals.good_tokens += prompt_tokens + request.output_tokens
+        if request.refusal is not None:
+            self.refusals[request.refusal.reason] += 1
+        elif started_s is not None:
+            self.queue_wait.add(wait_s)
+        if request.first_token_s is not None:
+            self.first_token.add(request.first_token_s - request.arrival_s)
+            if (gaps := request.output_tokens / request.sequences - 1) >= 1:
+                self.token_gap.add((now - request.first_token_s) / gaps)
+
+    def flush(self, now: float) -> None:
+        for writer in self.logs.writers:
+            writer.flush()
+        if now - self._warned_s >= WARNING_EVERY_S and (new := self.refusals - self._warned):
+            log.warning("Refused requests: %s.", ", ".join(f"{n} for {reason}" for reason, n in new.items()))
+            self._warned, self._warned_s = self.refusals.copy(), now
+
+    def close(self) -> None:
+        for writer in self.logs.writers:
+            writer.close()
+
+    def _new_tenant(self, name: str) -> Totals:
+        return self.by_tenant.setdefault(
+            name if len(self.by_tenant) < self._max_tenants else OTHER_TENANTS, Totals()
+        )

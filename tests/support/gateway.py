@@ -1,0 +1,94 @@
+"""Runs a Tidegate command as a process on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+START_LIMIT_S = 120
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, limit_s=15, what="the condition"):
+    end_s = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < end_s, f"{what} did not hold within {limit_s} s"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    """Its methods block: beside a mock on the same event loop, call them through `asyncio.to_thread`."""
+
+    def __init__(self, process, port, log_path):
+        self.process, self.port, self.url = process, port, f"http://127.0.0.1:{port}"
+        self._log_path = log_path
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def call(self, path, body=None, headers=None, method=None):
+        """Status, headers and body; status 0 if nothing listens."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"content-type": "application/json", **(headers or {})}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            with urllib.request.urlopen(request, timeout=120) as answer:
+                return answer.status, answer.headers, answer.read()
+        except urllib.error.HTTPError as error:
+            return error.code, error.headers, error.read()
+        except urllib.error.URLError:
+            return 0, {}, b""
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        families = text_string_to_metric_families(self.call("/metrics")[2].decode())
+        samples = [s for family in families for s in family.samples if s.name == name]
+        assert samples, f"there is no series {name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def wait_for(self, path):
+        def answers():
+            assert self.process.poll() is None, f"the server exited:\n{self.log()}"
+            return self.call(path)[0] == 200
+
+        wait_until(answers, START_LIMIT_S, f"200 from {path}")
+
+    def wait_until_idle(self):
+        gauges = ("tidegate_requests_waiting", "tidegate_requests_inflight")
+        wait_until(lambda: not any(map(self.metric, gauges)), what="gauges at zero")
+
+
+@contextmanager
+def running(*arguments, wait_for="/ready", port=None, env=None):
+    """`running("serve", "--worker-urls", url)`. A traceback in its output fails the test."""
+    port = port or free_port()
+    command = [sys.executable, "-m", "tidegate", *map(str, arguments), "--port", str(port)]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        server = Server(process, port, Path(log.name))
+        try:
+            if wait_for:
+                server.wait_for(wait_for)
+            yield server
+            assert "Traceback" not in server.log(), server.log()
+        except BaseException:
+            print(server.log()[-5000:])
+            raise
+        finally:
+            process.send_signal(signal.SIGKILL)
+            process.wait()
