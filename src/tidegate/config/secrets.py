@@ -17,14 +17,14 @@ MASK = "***"
 
 def resolve_key(typed: str, where: str) -> str:
     """The key itself, from the key, `file:PATH` or `env:NAME`."""
-    source, _, name = typed.partition(":")
+    name = typed.partition(":")[2]
     key = typed
-    if source == "file":
+    if typed.startswith("file:"):
         try:
             key = read_text(name)
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
-    elif source == "env":
+    elif typed.startswith("env:"):
         if name not in os.environ:
             raise ConfigError(f"{where}: the environment variable {name} is not set.")
         key = os.environ[name]

@@ -1,0 +1,53 @@
+import contextlib
+from random import Random
+
+import pytest
+
+from tests.config.support import serve_config
+from tests.support.mock_engine import MockEngine, until
+from tidegate.config.core_settings import core_settings
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.fleet import discovery, monitor
+from tidegate.fleet.registry import Registry
+
+
+@pytest.fixture(autouse=True)
+def quick_intervals(monkeypatch):
+    for name in ("HEALTH_INTERVAL_S", "MODELS_INTERVAL_S", "ABSENT_INTERVAL_S", "LEAST_INTERVAL_S"):
+        monkeypatch.setattr(monitor, name, 0.01)
+    monkeypatch.setattr(discovery, "INTERVAL_S", 0.01)
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def mock(stack):
+    return lambda *args, **fields: stack.enter_async_context(MockEngine(*args, **fields))
+
+
+@pytest.fixture
+def watch(stack):
+    async def start(flags):
+        config = serve_config(f"--probe-interval-secs 0.01 {flags}")
+        registry = Registry(Dispatcher(core_settings(config), Random(0)), config, lambda: None)
+        stack.push_async_callback(registry.close)
+        await registry.start()
+        return registry
+
+    return start
+
+
+@pytest.fixture
+def meet(watch):
+    """The worker for a mock, once it is ready."""
+
+    async def start(engine, flags=""):
+        worker = (await watch(f"--worker-urls {engine.url} {flags}")).workers[engine.url]
+        await until(lambda: worker.engine.ready)
+        return worker
+
+    return start
