@@ -12,6 +12,10 @@ COMMANDS = {
     "serve": "Run the gateway, for the embedded engine or for engines that already run.",
     "engine": "Run the embedded engine alone.",
     "check": "Validate a configuration and print it in full.",
+    "simulate": "Play a trace against modelled engines, in virtual time.",
+    "replay": "Send a trace to a live server, and report as `simulate` does.",
+    "plan": "Find how many engines some traffic needs, or how much a fleet serves.",
+    "fit": "Make an engine's profile, from a live engine or a request log.",
 }
 
 

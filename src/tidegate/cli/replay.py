@@ -1,0 +1,89 @@
+"""`tidegate replay`."""
+
+import contextlib
+import resource
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from typing import Any
+
+import msgspec
+import uvloop
+
+from tidegate.cli import traffic
+from tidegate.config.errors import ConfigError
+from tidegate.config.load import load
+from tidegate.config.serve import ServeConfig
+from tidegate.config.urls import canonical_url
+from tidegate.core.outcomes import Outcome
+from tidegate.sim.replay import Target, open_sender
+from tidegate.sim.report import Run, spread_ms, summarize
+from tidegate.sim.results import Result
+from tidegate.sim.scenario import describe_targets
+from tidegate.sim.terminal import progress
+from tidegate.sim.traces.rows import Row
+
+NOTICEABLE_LAG_MS = 50.0
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE", help=traffic.TRACE_HELP)
+    parser.add_argument("--url", required=True, help="Of any OpenAI-compatible server.")
+    add_server_flags(parser)
+    add = parser.add_argument_group("targets that answers are judged by").add_argument
+    add("--ttft-slo-ms", default=SUPPRESS, metavar="MS", help="For the time to the first token.")
+    add("--tpot-slo-ms", default=SUPPRESS, metavar="MS", help="For the mean time between tokens.")
+    add("--config", metavar="FILE", help="The gateway's file, for its targets and its tenants' keys.")
+    traffic.add_trace_flags(parser)
+    traffic.add_report_flags(parser)
+
+
+def add_server_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=SUPPRESS, help="Default: the trace's if it is served, or else the first listed.")
+    add("--api-key", default=SUPPRESS, metavar="KEY", help="The key itself, file:PATH or env:NAME.")
+    add("--body", default="{}", metavar="JSON", help="Fields to set in every request; null removes one.")
+
+
+def target(flags: Namespace, patience_s: float | None = None) -> Target:
+    try:
+        extra_body = msgspec.json.decode(flags.body, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"--body: expected a JSON object. {error}.") from None
+    config = load(ServeConfig, flags)
+    config.model = getattr(flags, "model", None)  # a file's `model` is a folder or a hub name
+    return Target(canonical_url(flags.url, "--url"), config, patience_s, extra_body)
+
+
+def run(flags: Namespace) -> int:
+    traffic.check_report_flags(flags)
+    server = target(flags, flags.patience_secs)
+    rows = traffic.at_chosen_rate(traffic.read_rows(flags), flags)
+    traffic.check_warm_up(rows, flags)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS states a limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    results, lags_s = uvloop.run(_replay(server, rows))
+    summary = summarize(server.url.partition("//")[2], results, flags.warm_up_secs or 0)
+    lag_ms = spread_ms(lags_s)
+    setting = f"Replayed against {server.url}. {describe_targets(server.config)}"
+    traffic.report(flags, [Run(summary, results)], setting, [], sender_lag_ms=lag_ms)
+    if lag_ms is not None and lag_ms.p99 > NOTICEABLE_LAG_MS:
+        _warn(
+            f"the sender fell behind: one request in a hundred left {lag_ms.p99:,.0f} ms late or more, "
+            "and that time counts against the server. Lower the rate, or send from a less busy machine."
+        )
+    if short := sum(
+        r.outcome is Outcome.COMPLETED and r.output_tokens < r.row.output_tokens for r in results
+    ):
+        _warn(f"{short:,} answers were shorter than the trace's. Does the server heed `ignore_eos`?")
+    return 0
+
+
+async def _replay(server: Target, rows: list[Row]) -> tuple[list[Result], list[float]]:
+    async with open_sender(server, rows[0]) as sender:
+        with progress("Replaying", len(rows)) as advance:
+            return await sender.play(rows, advance), sender.lags_s
+
+
+def _warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

@@ -1,0 +1,132 @@
+"""The flags that `simulate`, `replay`, `plan` and `fit` share."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import msgspec
+from msgspec import Meta
+
+from tidegate.config.convert import convert
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import Seconds
+from tidegate.core.settings import Count, Positive
+from tidegate.sim.profile import DEFAULT_PRESET, preset_names
+from tidegate.sim.report import Run, Summary
+from tidegate.sim.terminal import print_table
+from tidegate.sim.traces.entries import TimeUnit
+from tidegate.sim.traces.reading import read_trace
+from tidegate.sim.traces.rows import Row, requests_per_s, sped_up
+from tidegate.sim.traces.stamps import DateOrder, StampFormat
+
+TRACE_HELP = "Mooncake JSONL, Azure CSV or a request log, gzipped or not; - is standard input."
+Engines = Annotated[int, Meta(ge=1, le=10_000)]
+Factor = Annotated[float, Meta(ge=1e-6, le=1e9)]
+
+
+def checked_flags(parser: ArgumentParser, title: str) -> Callable[..., None]:
+    """A function that adds flags to a group, whose values are checked as the server's are."""
+    group = parser.add_argument_group(title)
+
+    def add(flag: str, annotation: Any, metavar: str, help: str, **shape: Any) -> None:
+        group.add_argument(
+            flag, type=lambda typed: convert(typed, annotation, flag), metavar=metavar, help=help, **shape
+        )
+
+    return add
+
+
+def add_trace_flags(parser: ArgumentParser) -> None:
+    add = checked_flags(parser, "traffic")
+    add("--speed", Factor, "X", "Play the trace this many times as fast.")
+    add("--rate", Factor, "N", "Play it at this many requests a second, on average.")
+    add("--max-requests", Count, "N", "Read only the first rows.")
+    add("--time-unit", TimeUnit, "|".join(get_args(TimeUnit)), "Of times that are bare numbers.")
+    add("--date-order", DateOrder, "|".join(get_args(DateOrder)), "Of dates such as 01/02/2024.")
+    add("--patience-secs", Positive, "S", "Clients hang up after this long without a first token.")
+
+
+def add_profile_flag(parser: ArgumentParser) -> Callable[..., None]:
+    add = checked_flags(parser, "modelled engines")
+    presets = ", ".join(preset_names())
+    summary = f"Profile files or presets ({presets}); engines take them in turn. Default: {DEFAULT_PRESET}."
+    add("--profile", str, "PROFILE", summary, nargs="+", default=[DEFAULT_PRESET])
+    add("--seed", int, "N", "Fixes every random choice. Default: 0.", default=0)
+    return add
+
+
+def add_report_flags(parser: ArgumentParser) -> None:
+    add = checked_flags(parser, "report")
+    add("--warm-up-secs", Seconds, "S", "Leave the requests of the first seconds out of the figures.")
+    add("--html", str, "FILE", "Also write a self-contained page with charts.")
+    add_json_flag(parser)
+
+
+def add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
+
+
+def read_rows(flags: Namespace) -> list[Row]:
+    return read_trace(flags.trace, flags.max_requests, StampFormat(flags.time_unit, flags.date_order))
+
+
+def at_chosen_rate(rows: list[Row], flags: Namespace) -> list[Row]:
+    if flags.rate is None:
+        return sped_up(rows, flags.speed or 1)
+    if flags.speed is not None:
+        raise ConfigError("--rate: give either this or --speed.")
+    if (own_rate := requests_per_s(rows)) is None:
+        raise ConfigError("--rate: the trace's requests all arrive at once, so it has no rate to scale.")
+    return sped_up(rows, flags.rate / own_rate)
+
+
+def check_warm_up(rows: list[Row], flags: Namespace) -> None:
+    if flags.warm_up_secs and flags.warm_up_secs >= rows[-1].arrival_s:
+        raise ConfigError(f"--warm-up-secs: every request arrives within the first {flags.warm_up_secs:g} s.")
+
+
+def require_extra(purpose: str, package: str, extra: str) -> None:
+    if find_spec(package) is None:
+        raise ConfigError(f'{purpose} needs {package}. In a clone of Tidegate, run: pip install ".[{extra}]"')
+
+
+def check_output(path: str | None, flag: str) -> None:
+    """Before a long run, not after it."""
+    if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+        raise ConfigError(f"{flag}: {path} is no file in a folder that exists.")
+
+
+def check_report_flags(flags: Namespace) -> None:
+    check_output(flags.html, "--html")
+    if flags.html is not None:
+        require_extra("--html", "matplotlib", "plot")
+
+
+def write_output(path: str, text: str) -> None:
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}.") from None
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def report(
+    flags: Namespace, runs: list[Run], setting: str, curves: list[list[Summary]], **more_json: Any
+) -> None:
+    """`curves` hold each run's figures at other loads, if it was repeated."""
+    first, *others = summaries = [run.summary for run in runs]
+    if flags.json:
+        print_json(msgspec.structs.asdict(first) | more_json | ({"compared": others} if others else {}))
+    else:
+        print_table(summaries, setting)
+    if flags.html is not None:
+        from tidegate.sim.page import render_page  # matplotlib is an extra
+
+        write_output(flags.html, render_page(runs, setting, curves))

@@ -1,0 +1,94 @@
+"""Reads an OpenAI-compatible answer for its times, its length and how it ended."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from tidegate.core.outcomes import Outcome
+
+REFUSAL_STATUSES = (408, 429, 503)
+LONGEST_ERROR_BYTES = 65_536
+LONGEST_REASON = 40
+
+
+class Delta(Struct):
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Any = None
+
+
+class Choice(Struct):
+    delta: Delta | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_token(self) -> bool:
+        return self.delta is not None and any(msgspec.structs.astuple(self.delta))
+
+
+class PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Body(Struct):
+    """A whole answer, or one event of a stream."""
+
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(Body).decode
+
+
+@dataclass
+class Answer:
+    outcome: Outcome = Outcome.FAILED
+    reason: str | None = "cut_short"
+    message: str = ""  # the server's own words for an error
+    first_token_at: float | None = None  # by the monotonic clock
+    token_events: int = 0
+    usage: Usage | None = None
+
+    async def read(self, response: aiohttp.ClientResponse) -> None:
+        """What it has seen stands, should the read be cancelled."""
+        if response.status != 200:
+            self.message = (await response.content.read(LONGEST_ERROR_BYTES)).decode(errors="replace")
+            self._fail(response.status, response.headers.get("x-tidegate-reason"))
+        elif response.content_type != "text/event-stream":
+            self._take(_decode(await response.read()), streamed=False)
+        else:
+            async for line in response.content:
+                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                    self._take(_decode(data), streamed=True)
+
+    def _take(self, body: Body, streamed: bool) -> None:
+        if body.error is not None:  # engines also refuse within a stream that began with a 200
+            error = body.error if isinstance(body.error, dict) else {}
+            self.message = str(body.error)
+            self._fail(error["code"] if isinstance(error.get("code"), int) else 500, error.get("reason"))
+        self.usage = body.usage or self.usage
+        for choice in body.choices or ():
+            self.token_events += choice.has_token
+            if streamed and self.first_token_at is None and (self.token_events or choice.finish_reason):
+                self.first_token_at = time.monotonic()
+            if (choice.finish_reason or not streamed) and not self.message:
+                self.outcome, self.reason = Outcome.COMPLETED, None
+
+    def _fail(self, status: int, reason: Any) -> None:
+        if status in REFUSAL_STATUSES and self.first_token_at is None:
+            self.outcome = Outcome.REFUSED
+        else:
+            self.outcome = Outcome.INVALID if 400 <= status < 500 else Outcome.FAILED
+        self.reason = str(reason or f"http_{status}")[:LONGEST_REASON]

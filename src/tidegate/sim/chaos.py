@@ -1,0 +1,161 @@
+"""A seeded run with random settings, traffic and faults, which checks the core's books after every event.
+
+Every fault ends. Then everything must drain, and the fleet must serve again.
+"""
+
+from random import Random
+from typing import Any, get_args
+
+from msgspec import structs
+
+from tidegate.config.serve import ServeConfig, TenantConfig, WorkerConfig
+from tidegate.core.audit import BooksError, check_books
+from tidegate.core.outcomes import Outcome, Reason
+from tidegate.core.reports import Role
+from tidegate.core.settings import Bucket, Group, PolicyName
+from tidegate.sim.faults import Fault, FaultKind
+from tidegate.sim.profile import DEFAULT_PRESET, Profile, load_profile
+from tidegate.sim.results import Result
+from tidegate.sim.scenario import Scenario
+from tidegate.sim.simulation import Simulation
+from tidegate.sim.traces.rows import Row
+
+STORM_S = 8.0
+HEALED_S = 3600.0  # by now even the slowest fleet has drained
+MOST_EVENTS = 1_000_000  # a hundred times what a run needs
+_TENANTS = ("a", "b", "c", "limited", "offline")
+
+
+class ChaosError(Exception):
+    pass
+
+
+def run_chaos(seed: int) -> list[Result]:
+    rng = Random(seed)
+    scenario = _scenario(rng, seed)
+    rows = [*_storm(rng), Row(HEALED_S, 100, 10)]
+    events = 0
+
+    def check() -> None:
+        nonlocal events
+        check_books(simulation.core)
+        events += 1
+        if events > MOST_EVENTS:
+            raise BooksError("The run does not end.")
+
+    simulation = Simulation(scenario, rows)
+    try:
+        results = simulation.run(check=check)
+        _require_recovery(simulation, results)
+    except Exception as error:
+        command = f"tidegate simulate --chaos --seed {seed}"
+        raise ChaosError(f"At {simulation.clock.now:.3f} s: {error!r}\nRepeat it with: {command}") from error
+    return results
+
+
+def _require_recovery(simulation: Simulation, results: list[Result]) -> None:
+    core, last = simulation.core, results[-1]
+    claims = {
+        "no waiter was left behind": all(result.reason != Reason.DRAINING for result in results),
+        "the healed fleet serves": last.row.arrival_s == HEALED_S and last.outcome is Outcome.COMPLETED,
+        "each request ended once": len({id(result.row) for result in results}) == core.ended.total(),
+        "the core holds nothing": not (
+            core.running or core.queue or any(e.flights for e in simulation.engines)
+        ),
+        "quotas are given back": not any(quota.requests for quota in core.quotas.by_tenant.values()),
+        "engines hold nothing": not any(e.jobs or e.scheduler.kv_tokens for e in simulation.engines.values()),
+    }
+    for claim, holds in claims.items():
+        if not holds:
+            raise BooksError(f"It is not true that {claim}.")
+
+
+def _scenario(rng: Random, seed: int) -> Scenario:
+    engines = rng.randint(2, 5)
+    faults = []
+    for _ in range(rng.randint(2, 8)):
+        from_s = rng.uniform(0, STORM_S)
+        kind, lasts_s = rng.choice(list(FaultKind)), rng.choice((0.1, 1, 6))
+        faults.append(Fault(kind, rng.randrange(engines), from_s, from_s + lasts_s))
+    return Scenario(
+        config=_config(rng, engines),
+        profiles=tuple(_profile(rng) for _ in range(engines)),
+        engines=engines,
+        faults=tuple(faults),
+        patience_s=rng.choice((None, 3.0)),
+        seed=seed,
+    )
+
+
+def _profile(rng: Random) -> Profile:
+    return structs.replace(
+        load_profile(DEFAULT_PRESET),
+        step_s=rng.choice((0.006, 0.03)),
+        prefill_token_s=rng.choice((27e-6, 150e-6)),
+        kv_tokens=rng.choice((8192, 100_000)),
+        max_sequences=rng.choice((4, 64)),
+        step_tokens=rng.choice((512, 8192)),
+        dialect=rng.choice(("vllm", "tidegate", "openai")),
+    )
+
+
+def _config(rng: Random, engines: int) -> ServeConfig:
+    choices: dict[str, tuple[Any, ...]] = {
+        "scheduling_policy": ("priority", "priority", "fcfs"),
+        "policy": get_args(PolicyName),
+        "pacing": ("auto", "auto", "off"),
+        "ttft_slo_ms": (None, 500, 2000),
+        "tpot_slo_ms": (None, 20, 100),
+        "max_waiting_queue_length": (0, 4, 32, 1024),
+        "batch_queue_length": (4, 1024),
+        "max_waiting_bytes": (50_000, 2**30, 2**30),
+        "queue_timeout_secs": (1, 60),
+        "max_inflight_requests": (None, None, 1, 8),
+        "max_running_requests": (None, None, 6),
+        "max_waiting_requests": (None, None, 1),
+        "max_kv_tokens": (None, None, 6000),
+        "max_pending_prefill_tokens": (None, None, 2000),
+        "report_stale_secs": (0.5, 5),
+        "first_byte_timeout_secs": (2, 600),
+        "stream_idle_timeout_secs": (2, 600),
+        "retry_max_retries": (0, 2),
+        "cb_threshold": (1, 5),
+        "cb_cool_down_secs": (0.5, 10),
+    }
+    config = ServeConfig(**{key: rng.choice(values) for key, values in choices.items()})
+    config.tenants = {
+        "b": TenantConfig(weight=3, ttft_slo_ms=1000),
+        "limited": TenantConfig(max_concurrent_requests=3, tokens_per_minute=30_000),
+        "offline": TenantConfig(batch=True),
+    }
+    layout = rng.choice(("plain", "plain", "buckets", "pairs"))
+    roles: tuple[Role, Role] = ("prefill", "decode") if layout == "pairs" else ("plain", "plain")
+    config.workers = [WorkerConfig(url=f"engine-{index}", role=roles[index % 2]) for index in range(engines)]
+    if layout == "buckets":
+        config.buckets = [
+            Bucket(id="short", max_input_tokens=1000, plain=Group(worker_ids=("engine-0",))),
+            Bucket(id="any", plain=Group(max_kv_usage=0.8)),
+        ]
+    return config
+
+
+def _storm(rng: Random) -> list[Row]:
+    """Bursts of every kind of request, some too long for some engines."""
+    bursts_s = [rng.uniform(0, STORM_S) for _ in range(rng.choice((3, 200)))]
+    rows = []
+    for arrival_s in sorted(rng.choice(bursts_s) for _ in range(150)):
+        sequences, conversation = rng.choice((1, 1, 1, 3)), rng.randrange(12)
+        row = Row(
+            arrival_s=arrival_s,
+            prompt_tokens=rng.randint(1, rng.choice((100, 2000, 2000, 10_000))),
+            output_tokens=sequences * rng.randint(1, rng.choice((3, 100))),
+            blocks=tuple(range(conversation * 100, conversation * 100 + rng.randrange(8))),
+            model=rng.choice(("model", "model", "other")),
+            tenant=rng.choice(_TENANTS),
+            priority=rng.choice((-1, 0, 0, 1)),
+            stream=rng.random() < 0.7,
+            sequences=sequences,
+            leaves_after_s=rng.expovariate(1) if rng.random() < 0.15 else None,
+        )
+        rows.append(row)
+    return rows

@@ -1,0 +1,211 @@
+"""A modelled engine: the embedded engine's scheduler, with a profile's costs in place of a model."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import NamedTuple, Protocol
+
+from tidegate.core.order import SchedulingPolicy
+from tidegate.core.reports import EngineInfo, LoadReport, ModelCard
+from tidegate.engine.scheduler import Scheduler, SchedulerConfig, Step
+from tidegate.engine.sequence import Request
+from tidegate.sim.clock import Clock
+from tidegate.sim.faults import Fault, FaultKind
+from tidegate.sim.profile import Profile
+from tidegate.sim.traces.rows import Row
+
+# Tokens after the first reach the gateway this often, which lets one event cover several steps.
+FLUSH_S = 0.05
+ERROR_DELAY_S = 0.001
+_INDEX_BITS = 27  # enough for the blocks of the largest KV cache
+
+
+class Listener(Protocol):
+    """The far end of one connection to an engine."""
+
+    def on_tokens(self, tokens: int) -> None: ...
+    def on_complete(self) -> None: ...
+    def on_invalid(self) -> None: ...
+    def on_error(self, busy: bool) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    listener: Listener
+    request: Request
+    sent_tokens: int = field(default=0, init=False)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.request.sequences[0].cached_len or 0
+
+
+class Stride(NamedTuple):
+    """Steps that only decode the same sequences. Each takes `growth_s` longer than the one before."""
+
+    from_s: float
+    first_step_s: float
+    growth_s: float
+    steps: int
+
+    def after(self, steps: int) -> float:
+        return self.from_s + steps * self.first_step_s + self.growth_s * steps * (steps - 1) / 2
+
+
+class ModelledEngine:
+    def __init__(self, profile: Profile, policy: SchedulingPolicy, clock: Clock) -> None:
+        self.profile = profile
+        self.jobs: dict[Request, Job] = {}
+        self._clock = clock
+        self._config = SchedulerConfig(
+            num_blocks=profile.kv_tokens // profile.block_tokens,
+            block_size=profile.block_tokens,
+            max_num_seqs=profile.max_sequences,
+            max_num_batched_tokens=profile.step_tokens,
+            policy=policy,
+            enable_prefix_caching=profile.prefix_caching,
+        )
+        self.scheduler = Scheduler(self._config)
+        self._faulty_until_s = dict.fromkeys(FaultKind, -math.inf)
+        self._work: Step | Stride | None = None
+        self._flush_s = 0.0
+        self._serials = count(1)
+
+    # What the gateway sees.
+
+    def suffers(self, kind: FaultKind) -> bool:
+        return self._clock.now < self._faulty_until_s[kind]
+
+    def info(self, models: list[str]) -> EngineInfo:
+        profile = self.profile
+        return EngineInfo(
+            models=tuple(ModelCard(name, profile.longest_tokens) for name in models),
+            max_sequences=profile.max_sequences if profile.dialect == "tidegate" else None,
+            kv_capacity_tokens=None if profile.dialect == "openai" else self._config.kv_capacity_tokens,
+            own_prefill_count=profile.dialect == "vllm",
+        )
+
+    def report(self) -> LoadReport | None:
+        if self.profile.dialect == "openai" or self.suffers(FaultKind.MUTE):
+            return None
+        scheduler = self.scheduler
+        running = len(scheduler.active)
+        waiting = scheduler.slots.running + scheduler.slots.waiting - running
+        pending = scheduler.pending_prefill_tokens if self.profile.dialect == "tidegate" else None
+        return LoadReport(running, waiting, scheduler.kv_tokens, pending)
+
+    def start(self, row: Row, listener: Listener) -> Job | None:
+        """Without a job, the listener soon hears why."""
+        now, profile, answer_tokens = self._clock.now, self.profile, row.tokens_per_sequence
+        dead = self.suffers(FaultKind.DIE)
+        if dead or self.suffers(FaultKind.BUSY):
+            self._clock.at(now + ERROR_DELAY_S, partial(listener.on_error, busy=not dead))
+            return None
+        if (
+            row.prompt_tokens + answer_tokens > profile.longest_tokens
+            or row.sequences > profile.max_sequences
+        ):
+            self._clock.at(now + ERROR_DELAY_S, listener.on_invalid)
+            return None
+        request = Request("", row.priority, now, row.sequences)
+        job = self.jobs[request] = Job(listener, request)
+        self.scheduler.submit(request)
+        self.scheduler.add_prompt(request, row.prompt_tokens, answer_tokens, self._hashes(row), row.sequences)
+        self._interrupt()
+        return job
+
+    def abort(self, job: Job) -> None:
+        if self.jobs.pop(job.request, None):
+            self.scheduler.abort(job.request)
+            self._interrupt()
+
+    def inflict(self, fault: Fault) -> None:
+        self._faulty_until_s[fault.kind] = max(fault.until_s, self._faulty_until_s[fault.kind])
+        if fault.kind is FaultKind.DIE:
+            lost, self.jobs = self.jobs, {}
+            self.scheduler, self._work = Scheduler(self._config), None
+            for job in lost.values():
+                job.listener.on_error(busy=False)
+
+    # Inside.
+
+    def _hashes(self, row: Row) -> list[int]:
+        """The prompt in this engine's blocks. What the trace gives no id for is shared with nobody."""
+        size, private = self.profile.block_tokens, -next(self._serials)
+        ids = [row.block_at(stop - 1) for stop in range(size, row.prompt_tokens + 1, size)]
+        return [(private if each is None else each) << _INDEX_BITS | index for index, each in enumerate(ids)]
+
+    def _interrupt(self) -> None:
+        """The next step has something new to consider, so a stride ends with its step under way."""
+        work, now = self._work, self._clock.now
+        if work is None:
+            self._await(Step([], []), now)
+        elif isinstance(work, Stride):
+            steps = next((steps for steps in range(1, work.steps) if work.after(steps) >= now), None)
+            if steps is not None:
+                self._await(work._replace(steps=steps), work.after(steps))
+
+    def _await(self, work: Step | Stride, due_s: float) -> None:
+        self._work = work
+        if due_s < math.inf:
+            self._clock.at(due_s, partial(self._finish, work))
+
+    def _begin(self) -> None:
+        scheduler, profile, now = self.scheduler, self.profile, self._clock.now
+        if steady_steps := scheduler.steady_steps():
+            sequences = len(scheduler.active)
+            step_s = self._step_s(sequences, sum([each.computed_len for each in scheduler.active]), 0)
+            steps = min(steady_steps, max(1, math.ceil((self._flush_s - now) / step_s)))
+            stride = Stride(now, step_s, sequences * profile.context_token_s, steps)
+            self._await(stride, stride.after(steps))
+            return
+        decodes, prefills = step = scheduler.schedule()
+        held_tokens = sum([each.computed_len - 1 for each in decodes] + [chunk.start for chunk in prefills])
+        step_s = self._step_s(
+            len(decodes) + len(prefills), held_tokens, step.num_prefill_tokens - len(prefills)
+        )
+        self._await(step, now + step_s)
+
+    def _step_s(self, sequences: int, held_tokens: int, prefill_tokens: int) -> float:
+        profile = self.profile
+        return (
+            profile.step_s
+            + profile.sequence_s * sequences
+            + profile.context_token_s * held_tokens
+            + profile.prefill_token_s * prefill_tokens
+        )
+
+    def _finish(self, work: Step | Stride) -> None:
+        if work is not self._work:
+            return
+        if self.suffers(FaultKind.STALL):
+            self._await(work, self._faulty_until_s[FaultKind.STALL])
+            return
+        if isinstance(work, Stride):
+            self.scheduler.skip(work.steps)
+        else:
+            for sequence in self.scheduler.complete(work):
+                if sequence.finish_reason or sequence.length == sequence.prompt_len + 1:
+                    self._send(sequence.request)
+        if self._clock.now >= self._flush_s:
+            self._flush_s = self._clock.now + FLUSH_S
+            for sequence in self.scheduler.active:
+                self._send(sequence.request)
+        self._work = None
+        if self.scheduler.has_work:
+            self._begin()
+
+    def _send(self, request: Request) -> None:
+        job = self.jobs.get(request)
+        if job is None:
+            return
+        unsent = -job.sent_tokens
+        for sequence in request.sequences:
+            unsent += sequence.length - sequence.prompt_len
+        if unsent:
+            job.sent_tokens += unsent
+            job.listener.on_tokens(unsent)
+        if request.finish_reason:
+            del self.jobs[request]
+            job.listener.on_complete()

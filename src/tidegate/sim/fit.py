@@ -1,0 +1,171 @@
+"""Finds the step costs with which a modelled engine repeats the times that a real one took."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import structs
+from scipy.optimize import least_squares
+
+from tidegate.config.errors import ConfigError
+from tidegate.sim.clock import Clock
+from tidegate.sim.engine import ModelledEngine
+from tidegate.sim.profile import Profile
+from tidegate.sim.traces.rows import Row
+
+COSTS = ("step_s", "sequence_s", "context_token_s", "prefill_token_s")
+LEAST_TIMED = 5
+MOST_TIMED = 400  # more would slow the fit, and hardly change it
+# The search is over logarithms, offset so that the solver's relative probe is about 5% of each cost.
+_OFFSET, _PROBE, _REACH = 10.0, 0.005, 6.0
+_OUTLIER = 0.1  # errors beyond about 10% count linearly
+_LEAST_S = 1e-4
+
+
+class Times(NamedTuple):
+    """Since the request reached the engine."""
+
+    first_token_s: float | None
+    end_s: float
+
+
+class Observation(NamedTuple):
+    row: Row  # it arrives when it reached the engine
+    times: Times | None  # without them, it is only load
+
+
+Episode = list[Observation]
+"""What one engine was sent, in order, starting from idle."""
+
+
+class Fit(NamedTuple):
+    profile: Profile
+    requests: int
+    mean_error: float  # of single requests' first-token and answer times
+
+
+def episode_from_log(rows: list[Row], engine: str) -> Episode:
+    sent = sorted(
+        (
+            (row.arrival_s + row.timing.wait_s, row, row.timing)
+            for row in rows
+            if row.timing and row.timing.engine == engine
+        ),
+        key=lambda entry: entry[0],
+    )
+    episode, timed, until_s = [], 0, 0.0
+    for sent_s, row, timing in sent:
+        if timed == MOST_TIMED and sent_s > until_s:
+            break
+        times, end_s = None, timing.end_s - timing.wait_s
+        if row.answered and timed < MOST_TIMED:
+            times = Times(timing.first_token_s and timing.first_token_s - timing.wait_s, end_s)
+            timed, until_s = timed + 1, max(until_s, sent_s + end_s)
+        leaves_after_s = None if row.answered else max(0.0, end_s)
+        episode.append(
+            Observation(structs.replace(row, arrival_s=sent_s, leaves_after_s=leaves_after_s), times)
+        )
+    return episode
+
+
+def fit_profile(episodes: list[Episode], shapes: Iterable[Profile]) -> Fit:
+    """`shapes` give the capacities. Where one is not known, pass several, and the best is taken."""
+    timed = [(row, times) for episode in episodes for row, times in episode if times is not None]
+    if len(timed) < LEAST_TIMED:
+        raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {len(timed)}.")
+    guess = _first_guess(timed)
+
+    def errors(shape: Profile, point: Sequence[float]) -> list[float]:
+        profile = _with_costs(shape, guess, point)
+        return [error for episode in episodes for error in _log_errors(profile, episode)]
+
+    fits = []
+    for shape in shapes:
+        bounds = (_OFFSET - _REACH, _OFFSET + _REACH)
+        found = least_squares(
+            partial(errors, shape),
+            [_OFFSET] * len(COSTS),
+            bounds=bounds,
+            diff_step=_PROBE,
+            loss="soft_l1",
+            f_scale=_OUTLIER,
+            ftol=1e-3,
+            xtol=1e-4,
+            max_nfev=40,
+        )
+        mean_error = fmean(abs(math.expm1(error)) for error in found.fun)
+        fits.append(Fit(_with_costs(shape, guess, found.x), len(timed), mean_error))
+    return min(fits, key=lambda fit: fit.mean_error)
+
+
+def predict(profile: Profile, rows: list[Row]) -> list[Times]:
+    """The times of requests that are sent straight to one engine."""
+    clock = Clock()
+    engine = ModelledEngine(profile, "priority", clock)
+    watches = [_Stopwatch(clock, row.arrival_s) for row in rows]
+
+    def send(row: Row, watch: _Stopwatch) -> None:
+        job = engine.start(row, watch)
+        if job is not None and row.leaves_after_s is not None:
+            clock.at(clock.now + row.leaves_after_s, partial(engine.abort, job))
+
+    for row, watch in zip(rows, watches, strict=True):
+        clock.at(row.arrival_s, partial(send, row, watch))
+    while clock.advance():
+        pass
+    return [Times(watch.first_token_s, watch.end_s) for watch in watches]
+
+
+@dataclass
+class _Stopwatch:
+    clock: Clock
+    sent_s: float
+    first_token_s: float | None = None
+    end_s: float = 0.0
+
+    def on_tokens(self, tokens: int) -> None:
+        if self.first_token_s is None:
+            self.first_token_s = self.clock.now - self.sent_s
+
+    def on_complete(self) -> None:
+        self.end_s = self.clock.now - self.sent_s
+
+    def on_invalid(self) -> None:
+        raise ConfigError(
+            "A request is too large for this engine. Check its KV tokens, length and sequences."
+        )
+
+    def on_error(self, busy: bool) -> None:
+        raise AssertionError("an engine without faults gives no error")
+
+
+def _first_guess(timed: list[tuple[Row, Times]]) -> list[float]:
+    """The quickest answers show the bare step, and the quickest prompts the cost of a token."""
+    gaps_s = sorted(
+        (times.end_s - (times.first_token_s or 0)) / max(row.tokens_per_sequence - 1, 1)
+        for row, times in timed
+    )
+    tokens_s = sorted((times.first_token_s or times.end_s) / row.prompt_tokens for row, times in timed)
+    step_s, token_s = max(gaps_s[len(timed) // 10], _LEAST_S), max(tokens_s[len(timed) // 20], 1e-7)
+    return [step_s / 2, token_s, token_s / 1000, token_s / 2]
+
+
+def _with_costs(shape: Profile, guess: list[float], point: Sequence[float]) -> Profile:
+    costs = (float(f"{cost * math.exp(x - _OFFSET):.4g}") for cost, x in zip(guess, point, strict=True))
+    return structs.replace(shape, **dict(zip(COSTS, costs, strict=True)))
+
+
+def _log_errors(profile: Profile, episode: Episode) -> list[float]:
+    errors = []
+    for (_, seen), modelled in zip(episode, predict(profile, [row for row, _ in episode]), strict=True):
+        if seen is None:
+            continue
+        pairs = [(modelled.end_s, seen.end_s)]
+        if seen.first_token_s is not None and modelled.first_token_s is not None:
+            first_pair = (modelled.first_token_s, seen.first_token_s)
+            pairs = [first_pair, (modelled.end_s - modelled.first_token_s, seen.end_s - seen.first_token_s)]
+        errors += [math.log(max(ours, _LEAST_S) / max(theirs, _LEAST_S)) for ours, theirs in pairs]
+    return errors

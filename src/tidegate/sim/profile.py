@@ -1,0 +1,67 @@
+"""An engine's profile: what a step costs, and what the engine holds."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import ServeConfig
+from tidegate.core.settings import Count, Positive
+
+DEFAULT_PRESET = "h100-8b"
+Cost = Annotated[float, Meta(ge=0, le=60)]
+_PRESETS = files("tidegate.sim") / "presets"
+
+
+class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: Literal[1]
+    name: str
+    basis: Literal["measured", "estimated"] = "estimated"
+    source: str = ""  # where the figures come from
+
+    step_s: Annotated[Positive, Meta(le=60)]
+    sequence_s: Cost  # for each sequence in the step
+    context_token_s: Cost  # for each token that those sequences already hold
+    prefill_token_s: Cost  # for each token that a sequence computes beyond one
+
+    kv_tokens: Annotated[Count, Meta(le=10**8)]
+    max_sequences: Count = 256
+    step_tokens: Count = 8192
+    context_tokens: Count = 131_072
+    block_tokens: Count = 128
+    prefix_caching: bool = True
+    dialect: Literal["vllm", "tidegate", "openai"] = "vllm"  # decides what it reports
+
+    @property
+    def longest_tokens(self) -> int:
+        """Of a prompt and its answer."""
+        return min(self.context_tokens, self.kv_tokens // self.block_tokens * self.block_tokens)
+
+
+def preset_names() -> list[str]:
+    return sorted(entry.name.removesuffix(".toml") for entry in _PRESETS.iterdir())
+
+
+def load_profile(name_or_path: str) -> Profile:
+    source = _PRESETS / f"{name_or_path}.toml" if name_or_path in preset_names() else Path(name_or_path)
+    try:
+        return msgspec.toml.decode(source.read_text(encoding="utf-8-sig"), type=Profile)
+    except FileNotFoundError:
+        presets = ", ".join(preset_names())
+        raise ConfigError(f"profile {name_or_path}: no such file, and the presets are {presets}") from None
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise ConfigError(f"profile {name_or_path}: {error}") from None
+
+
+def with_engine_flags(profile: Profile, config: ServeConfig) -> Profile:
+    """The embedded engine's flags apply to modelled engines too."""
+    return structs.replace(
+        profile,
+        max_sequences=config.max_num_seqs or profile.max_sequences,
+        step_tokens=config.max_num_batched_tokens or profile.step_tokens,
+        context_tokens=config.max_model_len or profile.context_tokens,
+        prefix_caching=config.enable_prefix_caching and profile.prefix_caching,
+    )

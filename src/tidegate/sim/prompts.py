@@ -1,0 +1,31 @@
+"""Text for a row: as many tokens as it names, and shared prefixes where its blocks are shared."""
+
+import secrets
+from random import Random
+
+from tidegate.sim.traces.rows import Row
+
+# With a space before it, each is four bytes, and one token in the common vocabularies.
+_THREE_LETTERS = (
+    "the and for are but not you all any can had her was one our out day get has him his how man new now old "
+    "see two way who boy did its let put say she too use air art big car cut end eye far few fun job key law"
+)
+WORDS = _THREE_LETTERS.split()
+
+
+class Prompts:
+    def __init__(self) -> None:
+        self.template_tokens = 0  # what the server adds to every prompt
+        self._salt = secrets.token_hex(8)  # so that a second replay finds nothing of the first in a cache
+        self._private = Random()
+
+    def text(self, row: Row) -> str:
+        tokens = max(1, row.prompt_tokens - self.template_tokens)
+        words: list[str] = []
+        for index, block in enumerate(row.blocks, start=1):
+            if len(words) >= tokens:
+                break
+            count = min(int(index * row.block_tokens), tokens) - len(words)
+            words += Random(f"{self._salt} {block}").choices(WORDS, k=count)
+        words += self._private.choices(WORDS, k=tokens - len(words))
+        return " ".join(words)

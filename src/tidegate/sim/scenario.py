@@ -1,0 +1,79 @@
+"""Everything but the trace that decides a simulated run."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count, cycle, islice
+from typing import NamedTuple
+
+from msgspec import structs
+
+from tidegate.config.buckets import groups
+from tidegate.config.core_settings import core_settings
+from tidegate.config.serve import ServeConfig
+from tidegate.core.reports import Role
+from tidegate.core.settings import Settings
+from tidegate.sim.faults import Fault
+from tidegate.sim.profile import Profile, with_engine_flags
+
+
+class EngineSpec(NamedTuple):
+    name: str
+    role: Role
+    service: str | None
+    profile: Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    name: str = "tidegate"
+    config: ServeConfig
+    profiles: tuple[Profile, ...]  # engines take them in turn
+    engines: int
+    plain_router: bool = False  # it knows neither targets nor tenants; answers are still judged by them
+    faults: tuple[Fault, ...] = ()
+    patience_s: float | None = None  # clients hang up after this long without a first token
+    seed: int = 0
+
+    def engine_specs(self, settings: Settings) -> list[EngineSpec]:
+        """The engines that the configuration names come first. Further ones are like them, in turn."""
+        named = named_engines(self.config, settings)
+        copies = (
+            (f"engine-{index}", role, service)
+            for index, (_, role, service) in zip(count(len(named)), cycle(named or [("", "plain", None)]))
+        )
+        engines = [*named, *islice(copies, self.engines)][: self.engines]
+        specs = []
+        for (name, role, service), profile in zip(engines, cycle(self.profiles)):
+            if role == "decode":  # it is handed the prompt's KV
+                profile = structs.replace(profile, prefill_token_s=0.0)
+            specs.append(EngineSpec(name, role, service, with_engine_flags(profile, self.config)))
+        return specs
+
+    def describe(self) -> str:
+        kinds = Counter(islice(cycle(self.profiles), self.engines))
+        fleet = ", ".join(f"{count} x {profile.name} ({profile.basis})" for profile, count in kinds.items())
+        return f"Simulated: {fleet}. {describe_targets(self.config)}"
+
+
+def describe_targets(config: ServeConfig) -> str:
+    named = {"TTFT": config.ttft_slo_ms, "TPOT": config.tpot_slo_ms}
+    targets = ", ".join(f"{name} {limit_ms:g} ms" for name, limit_ms in named.items() if limit_ms)
+    return f"Targets: {targets}." if targets else "No general target is set."
+
+
+def default_engines(config: ServeConfig, profiles: tuple[Profile, ...]) -> int:
+    return len(named_engines(config, core_settings(config))) or len(profiles)
+
+
+def named_engines(config: ServeConfig, settings: Settings) -> list[tuple[str, Role, str | None]]:
+    """The workers, or else the engines that the buckets ask for: one for each id and for each service."""
+    named: list[tuple[str, Role, str | None]] = [(worker.url, worker.role, None) for worker in config.workers]
+    if named:
+        return named
+    for bucket in settings.buckets:
+        for role, group in groups(bucket):
+            named += [(name, role, None) for name in group.worker_ids]
+            named += [(service, role, service) for service in group.worker_services]
+            if role != "plain" and not (group.worker_ids or group.worker_services):
+                named.append((role, role, None))
+    return list(dict.fromkeys(named))

@@ -1,0 +1,83 @@
+"""Asks a live engine for its capacity, and times it on loads that tell its four costs apart."""
+
+from contextlib import suppress
+
+from msgspec import structs
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import WorkerConfig
+from tidegate.core.engine import Engine
+from tidegate.core.outcomes import Outcome
+from tidegate.fleet.dialects import detect
+from tidegate.fleet.monitor import MODELS_PATH, ModelList
+from tidegate.fleet.probe import Probe, ProbeError, open_session
+from tidegate.fleet.worker import Listing, Worker
+from tidegate.sim.fit import Episode, Observation, Times
+from tidegate.sim.profile import Profile
+from tidegate.sim.replay import Sender
+from tidegate.sim.traces.rows import Row
+
+SHORT_TOKENS = 64
+ANSWER_TOKENS = 32
+LONGEST_PROMPT_TOKENS = 8192
+ENOUGH_PREFILL_S = 0.7  # longer prompts would take time, and tell no more
+WIDEST_BURST = 64
+LONG_PROMPTS_A_BURST = 4
+
+
+async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Profile:
+    """`shape`, with whatever the engine says of itself."""
+    worker = Worker(Listing(WorkerConfig(url=url)), Engine(url))
+    worker.api_key = api_key
+    async with open_session() as session:
+        probe = Probe(session, worker)
+        try:
+            models = (await probe.json(MODELS_PATH, ModelList)).data or []
+            dialect = (await detect({model.owned_by for model in models}, probe))()
+        except ProbeError as error:
+            raise ConfigError(f"{url}: {error}.") from None
+        report = None
+        with suppress(ProbeError):  # the flags and defaults stand in for what it does not say
+            await dialect.inspect(probe)
+            report = await dialect.load(probe)
+    contexts = (model.max_model_len or dialect.context_tokens(model.id) for model in models)
+    return structs.replace(
+        shape,
+        name=models[0].id if models else shape.name,
+        kv_tokens=dialect.kv_capacity_tokens or shape.kv_tokens,
+        max_sequences=dialect.max_sequences or shape.max_sequences,
+        context_tokens=int(next(contexts, None) or shape.context_tokens),
+        dialect="openai" if report is None else "tidegate" if dialect.reports_pending_prefill else "vllm",
+    )
+
+
+async def survey(sender: Sender, shape: Profile) -> list[Episode]:
+    """Lone prompts of growing length, and then bursts of growing width, short and long."""
+    await _burst(sender, 2, SHORT_TOKENS)  # an engine's first steps are slow
+    episodes = []
+    tokens, longest = SHORT_TOKENS, min(LONGEST_PROMPT_TOKENS, shape.longest_tokens - 2 * ANSWER_TOKENS)
+    while True:
+        episodes.append(await _burst(sender, 1, tokens))
+        times = episodes[-1][0].times
+        if 2 * tokens > longest or (times and (times.first_token_s or 0) > ENOUGH_PREFILL_S):
+            break
+        tokens *= 2
+    widest = min(WIDEST_BURST, shape.max_sequences)
+    for width in sorted({max(1, widest // 4), max(1, widest // 2), widest}):
+        episodes.append(await _burst(sender, width, SHORT_TOKENS))
+        long_tokens = min(tokens, tokens * LONG_PROMPTS_A_BURST // width)
+        episodes.append(await _burst(sender, width, max(SHORT_TOKENS, long_tokens)))
+    return episodes
+
+
+async def _burst(sender: Sender, width: int, prompt_tokens: int) -> Episode:
+    episode = []
+    results = await sender.play([Row(0.0, prompt_tokens, ANSWER_TOKENS)] * width)
+    for result in sorted(results, key=lambda result: result.started_s):  # the order in which it took them
+        if result.outcome is not Outcome.COMPLETED:
+            raise ConfigError(
+                f"A fit needs an idle engine that accepts all, and one request got `{result.reason}`."
+            )
+        row = structs.replace(result.row, output_tokens=result.output_tokens)
+        episode.append(Observation(row, Times(result.first_token_s, result.end_s)))
+    return episode

@@ -1,0 +1,1 @@
+"""Traces: when requests came and how long they were, never their text."""

@@ -1,0 +1,111 @@
+"""What the formats share: the names of their fields, and a line before its time is understood."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tidegate.sim.traces.rows import DEFAULT_TENANT, Row
+
+TimeUnit = Literal["s", "ms", "days"]
+Tokens = Annotated[int, Meta(ge=0, le=10**8)]
+
+# By a field's name in lower case, without spaces or punctuation.
+_TIME_UNITS: dict[str, TimeUnit | None] = {
+    name + suffix: unit
+    for name in ("timestamp", "time", "arrival", "arrivaltime", "datetime")
+    for suffix, unit in {"": None, "utc": None, "s": "s", "seconds": "s", "ms": "ms"}.items()  # type: ignore[misc]
+}
+_FIELDS = {
+    **dict.fromkeys(_TIME_UNITS, "time"),
+    **dict.fromkeys(("inputlength", "contexttokens", "prompttokens", "inputtokens"), "prompt_tokens"),
+    **dict.fromkeys(("outputlength", "generatedtokens", "outputtokens", "completiontokens"), "output_tokens"),
+    "hashids": "blocks",
+    "tenant": "tenant",
+    "priority": "priority",
+    "stream": "stream",
+    "batch": "batch",
+}
+REQUIRED = {
+    "time": "`timestamp`",
+    "prompt_tokens": "`input_length` or `ContextTokens`",
+    "output_tokens": "`output_length` or `GeneratedTokens`",
+}
+
+
+class LineError(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+class Entry(NamedTuple):
+    line: int
+    stamp: str | float  # as it is written
+    unit: TimeUnit | None  # of a number, if the format says
+    row: Row
+
+
+class Fields(Struct):
+    time: str | float
+    prompt_tokens: Tokens
+    output_tokens: Tokens
+    blocks: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    tenant: str | int = DEFAULT_TENANT
+    priority: int = 0
+    stream: bool = True
+    batch: bool = False
+
+
+class Columns:
+    """Which of a file's names holds each field."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names: dict[str, str] = {}
+        self.repeated: tuple[str, str] | None = None
+        for name in names:
+            if (field := _FIELDS.get(_bare(name))) is None:
+                continue
+            if field in self.names:
+                self.repeated = (self.names[field], name)
+            self.names[field] = name
+        self.missing = [hint for field, hint in REQUIRED.items() if field not in self.names]
+        is_mooncake = _bare(self.names.get("prompt_tokens", "")) == "inputlength"
+        self._unit = _TIME_UNITS.get(_bare(self.names.get("time", ""))) or ("ms" if is_mooncake else None)
+
+    def check(self, line: int) -> None:
+        if self.missing:
+            raise LineError(line, f"a trace needs {', and '.join(self.missing)}")
+        if self.repeated:
+            raise LineError(
+                line, "both {!r} and {!r} could hold the same field. Remove one".format(*self.repeated)
+            )
+
+    def entry(self, line: int, values: dict[str, Any]) -> Entry:
+        """`values` are by field."""
+        try:
+            fields = msgspec.convert(values, Fields, strict=False)
+        except msgspec.ValidationError as error:
+            cause, _, path = str(error).partition(" - at `$.")
+            field = re.split(r"[\[`]", path)[0]
+            if field not in values:
+                empty = next(self.names[field] for field in REQUIRED if field not in values)
+                raise LineError(line, f"{empty!r} has no value") from None
+            raise LineError(line, f"{self.names[field]!r} is {values[field]!r:.60}. {cause}") from None
+        row = Row(
+            arrival_s=0.0,
+            prompt_tokens=max(1, fields.prompt_tokens),
+            output_tokens=max(1, fields.output_tokens),
+            blocks=fields.blocks,
+            tenant=str(fields.tenant),
+            priority=fields.priority,
+            stream=fields.stream,
+            batch=fields.batch,
+        )
+        return Entry(line, fields.time, self._unit, row)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())

@@ -1,0 +1,82 @@
+"""Reads a trace line by line, from a file or a pipe, plain or gzipped, and keeps only its numbers."""
+
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, dropwhile, islice
+
+import msgspec
+import xxhash
+from msgspec import structs
+
+from tidegate.config.errors import ConfigError
+from tidegate.sim.traces import json_lines, tables
+from tidegate.sim.traces.entries import Entry, LineError
+from tidegate.sim.traces.rows import Row
+from tidegate.sim.traces.stamps import StampFormat, to_microseconds
+
+LONGEST_LINE = 4 * 2**20
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def read_trace(path: str, most_rows: int | None = None, stamps: StampFormat | None = None) -> list[Row]:
+    """`-` is standard input."""
+    try:
+        with _open_text(path) as text:
+            entries = list(islice(_entries(_numbered_lines(text)), most_rows))
+        if not entries:
+            raise ConfigError(f"{path}: it holds no request.")
+        return _with_known_lengths(_in_order(entries, to_microseconds(entries, stamps or StampFormat())))
+    except LineError as error:
+        raise ConfigError(f"{path}, line {error.line}: {error}.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+@contextmanager
+def _open_text(path: str) -> Iterator[io.TextIOWrapper]:
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+        yield io.TextIOWrapper(source, encoding="utf-8-sig", errors="backslashreplace")
+
+
+def _numbered_lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), start=1):
+        if len(line) == LONGEST_LINE:
+            raise LineError(number, f"it is longer than {LONGEST_LINE // 2**20} MiB")
+        if "\0" in line:
+            raise LineError(number, "this is not UTF-8 text. Save it as CSV or JSON lines in UTF-8")
+        yield number, line
+
+
+def _entries(lines: Iterator[tuple[int, str]]) -> Iterable[Entry]:
+    first = next(dropwhile(lambda numbered: not numbered[1].strip(), lines), None)
+    if first is None:
+        return ()
+    reader = json_lines if first[1].lstrip().startswith(("{", "[")) else tables
+    return reader.read_entries(chain([first], lines))
+
+
+def _in_order(entries: list[Entry], stamps_us: list[int]) -> list[Row]:
+    """A hash of the row breaks ties: it ignores the file's order, and favours no size."""
+    first_us = min(stamps_us)
+    rows = [
+        structs.replace(entry.row, arrival_s=(stamp_us - first_us) / 1e6)
+        for entry, stamp_us in zip(entries, stamps_us, strict=True)
+    ]
+    return sorted(rows, key=lambda row: (row.arrival_s, xxhash.xxh3_64_intdigest(msgspec.json.encode(row))))
+
+
+def _with_known_lengths(rows: list[Row]) -> list[Row]:
+    """A logged request that was not answered in full borrows its length from those that were, in turn."""
+    answers = [row.tokens_per_sequence for row in rows if row.answered]
+    for index, row in enumerate(rows):
+        if not row.answered:
+            tokens = answers[index % len(answers)] if answers else row.max_output_tokens or 1
+            tokens = min(tokens, row.max_output_tokens or tokens) * row.sequences
+            rows[index] = structs.replace(row, output_tokens=max(tokens, row.output_tokens))
+    return rows
