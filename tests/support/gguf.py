@@ -1,4 +1,4 @@
-"""The test model as an F16 GGUF file, so that llama-server can run the same weights."""
+"""The test model as a GGUF file, so that llama-server can run the same weights."""
 
 import json
 import os
@@ -11,25 +11,26 @@ from safetensors.torch import load_file
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def gguf_path() -> Path:
+def gguf_path(weights="f16") -> Path:
     """Converts on the first call, and keeps the file in the user's cache folder."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tidegate"
-    path = cache / "SmolLM2-135M-Instruct-f16.gguf"
+    path = cache / f"SmolLM2-135M-Instruct-{weights}.gguf"
     if not path.exists():
         cache.mkdir(parents=True, exist_ok=True)
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
         partial = path.with_suffix(f".{os.getpid()}")
-        _convert(Path(folder), partial)
+        _convert(Path(folder), partial, half={"f16": True, "f32": False}[weights])
         partial.replace(path)
     return path
 
 
-def _convert(folder, path):
+def _convert(folder, path, half):
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     _add_architecture(writer, config)
     _add_tokenizer(writer, config, folder)
-    _add_weights(writer, config, folder)
+    _add_weights(writer, config, folder, half)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -37,7 +38,6 @@ def _convert(folder, path):
 
 
 def _add_architecture(writer, config):
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -68,12 +68,12 @@ def _add_tokenizer(writer, config, folder):
     writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
 
 
-def _add_weights(writer, config, folder):
+def _add_weights(writer, config, folder, half):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates a head's two halves against each other; llama.cpp rotates neighbours.
             weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        weight = weight.half() if weight.ndim == 2 else weight.float()
+        weight = weight.half() if half and weight.ndim == 2 else weight.float()
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())

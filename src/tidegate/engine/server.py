@@ -1,6 +1,7 @@
 """The engine as a process: load the model, listen, and stop when told to or when the loop dies."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -32,6 +33,8 @@ def run(config: EngineConfig, *, announce: bool = True) -> None:
         with _bind(config) as listener, ThreadPoolExecutor(1, "model") as model_thread:
             # Loading on the model's thread keeps PyTorch to one team of compute threads.
             model = model_thread.submit(_load, config).result()
+            gc.collect()
+            gc.freeze()  # or each full collection walks all of torch and transformers, and stalls every stream
             uvloop.run(_serve(config, listener, model, model_thread, announce))
     except StartupError as error:
         print(f"The engine cannot start. {error}", file=sys.stderr)
@@ -51,13 +54,12 @@ def _bind(config: EngineConfig) -> socket.socket:
 
 
 def _load(config: EngineConfig) -> LoadedModel:
+    # By default OpenMP's threads spin for milliseconds as they wait for each other. That is a little faster on
+    # an idle machine, and many times slower as soon as anything else wants a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    try:
-        from tidegate.engine.model.loader import load_model
-    except ModuleNotFoundError as error:
-        raise StartupError(
-            f'{error.name} is missing. Install it with: pip install "tidegate[engine]"'
-        ) from error
+    from tidegate.engine.model.loader import load_model  # takes seconds, and reads the settings above
+
     return load_model(config)
 
 

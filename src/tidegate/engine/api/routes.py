@@ -134,17 +134,17 @@ async def _stream(
 
 
 @web.middleware
-async def _answer_errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except ApiError as error:
         return _error(error)
     except web.HTTPRequestEntityTooLarge:
-        return _error(ApiError(413, f"The body is larger than the limit of {http.client_max_size} bytes."))
+        return _error(ApiError(413, f"The body is larger than the limit of {request.client_max_size} bytes."))
     except web.RequestPayloadError as error:
         return _error(ApiError(400, f"The body cannot be read: {error}"))
     except web.HTTPError as error:
-        return _error(ApiError(error.status, f"{error.reason}: {http.method} {http.raw_path[:200]!r}"))
+        return _error(ApiError(error.status, f"{error.reason}: {request.method} {request.raw_path[:200]!r}"))
 
 
 def _request_id(http: web.Request) -> str:

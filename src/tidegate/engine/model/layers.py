@@ -39,7 +39,7 @@ class Compute:
         if not self.packs_weights:
             return partial(linear, weight=weight, bias=bias)
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        multiply: Callable[[Tensor, object], Tensor] = torch.ops.quantized.linear_dynamic_fp16.default
+        multiply: Callable[[Tensor, object], Tensor] = torch.ops.quantized.linear_dynamic_fp16.op
         return lambda inputs: multiply(inputs, packed)
 
 
@@ -72,9 +72,15 @@ class Norm(nn.Module):
         super().__init__()
         self._weight = compute.place(original.weight)
         self._epsilon = original.variance_epsilon
+        self._scaled_weight = self._weight * len(self._weight) ** 0.5
+        self._least_length = self._weight.new_tensor((self._epsilon * len(self._weight)) ** 0.5)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+        if hidden.dtype != torch.float32:
+            return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+        # The same in four kernels. On a CPU, `rms_norm` runs twice as many.
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._least_length)
+        return (hidden * self._scaled_weight).div_(length)
 
 
 class GatedMlp(nn.Module):

@@ -131,9 +131,10 @@ def _read_model(config: EngineConfig, device: torch.device) -> tuple[Any, Any]:
         dtype = "float32"
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise StartupError(f"{config.model!r} cannot be loaded: {error}") from error
+    model, report = loaded
     if report["missing_keys"]:
         raise StartupError(
             f"{config.model!r} is not a whole language model: it lacks {min(report['missing_keys'])}."

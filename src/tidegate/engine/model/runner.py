@@ -46,9 +46,13 @@ class ModelRunner:
                 num_blocks, attention.num_kv_heads, attention.head_dim, dtype, device
             )
 
-    @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> list[Sample]:
         """Computes the spans' KV, and the next token for each span that has a sampling state."""
+        # Asking each packed weight whether it overrides torch's functions takes a tenth of a short step.
+        with torch.inference_mode(), torch._C.DisableTorchFunction():
+            return self._run(spans)
+
+    def _run(self, spans: Sequence[Span]) -> list[Sample]:
         device = self._compute.device
         token_ids: list[int] = []
         sampled_rows = []
