@@ -7,6 +7,7 @@ says where) or has been refused (`request.refusal` says why).
 import math
 from collections import Counter, deque
 from random import Random
+from typing import TYPE_CHECKING
 
 from tidegate.core import deadlines
 from tidegate.core.engine import Engine, Flight
@@ -14,7 +15,7 @@ from tidegate.core.fleet import Fleet
 from tidegate.core.order import Order
 from tidegate.core.outcomes import Outcome, Reason, Refusal, Usage
 from tidegate.core.prefixes import cached_tokens
-from tidegate.core.quotas import Quotas
+from tidegate.core.quotas import CONCURRENCY_RETRY_S, Quotas
 from tidegate.core.reports import EngineInfo, LoadReport
 from tidegate.core.request import DONE, NEW, RUNNING, WAITING, Request
 from tidegate.core.routes import Route
@@ -22,8 +23,12 @@ from tidegate.core.settings import Settings
 from tidegate.core.snapshot import Snapshot
 from tidegate.core.waiting import WaitingQueue
 
+if TYPE_CHECKING:
+    from tidegate.core.replicas.replica import Replica
+
 TICK_S = 0.025  # how often `tick` is due while anything waits
 _CAPS = {reason.value: reason for reason in Reason if reason.startswith("max_")}
+_NO_PLACE = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT)
 
 
 class Dispatcher:
@@ -32,6 +37,7 @@ class Dispatcher:
         self.fleet = Fleet(settings, rng)
         self.queue = WaitingQueue(settings)
         self.quotas = Quotas()
+        self.replica: Replica | None = None  # set if the limits are shared with other gateways
         self.decisions: deque[Request] = deque()
         self.draining = False
         self.arrived = 0
@@ -60,7 +66,7 @@ class Dispatcher:
             # Unmeasured, it counts as the smallest of prompts. If even that cannot start, it is refused.
             route = request.route = self.fleet.widest_route(request.model)
             self._look_again(route)
-            if not route.admits(request, now):
+            if not route.admits(request, now) and not self._grant_wait_s(request, route):
                 self._refuse(request, Reason.QUEUE_FULL, now)
         return request.stage is NEW
 
@@ -73,6 +79,8 @@ class Dispatcher:
             return self._refuse(request, Reason.NO_BUCKET, now)
         if (refusal := self.quotas.refusal(request.tenant, now)) is not None:  # others came meanwhile
             return self._refuse(request, refusal.reason, now, refusal.retry_after_s)
+        if self.replica is not None and self.replica.intercepts(request, now):
+            return None
         request.cost_tokens = request.prompt_tokens + route.model.expected_output_tokens(request)
         self.quotas.take(request)
         if request.ttft_target_s is not None:
@@ -169,10 +177,15 @@ class Dispatcher:
         for request in list(self.queue):
             self._refuse(request, Reason.DRAINING, now)
 
+    def refuse_over_quota(self, request: Request, now: float) -> None:
+        self._refuse(request, Reason.TENANT_CONCURRENCY, now, CONCURRENCY_RETRY_S)
+
     # The fleet.
 
     def add_engine(self, engine: Engine) -> None:
         self.fleet.engines[engine.name] = engine
+        if self.replica is not None:
+            self.replica.on_engine(engine)
 
     def remove_engine(self, engine: Engine) -> None:
         """Its running requests go on, and end as they would have."""
@@ -251,14 +264,18 @@ class Dispatcher:
         if too_late:
             return self._refuse(request, Reason.DEADLINE, now)
         displaced = self.queue.make_room(request, route.model.base, now)
-        if displaced is None:
+        timeout_s = room.bounds.timeout_s if displaced is not None else self._grant_wait_s(request, route)
+        if displaced is None and not timeout_s:
             return self._refuse(request, Reason.QUEUE_FULL, now)
-        for victim in displaced:
+        for victim in displaced or ():
             victim.stage = NEW
             self._refuse(victim, Reason.DISPLACED, now)
-        request.expires_s = min(request.start_by_s, request.arrival_s + (room.bounds.timeout_s or math.inf))
+        request.expires_s = min(request.start_by_s, request.arrival_s + (timeout_s or math.inf))
         request.stage = WAITING
         return self.queue.add(request, route, now)
+
+    def _grant_wait_s(self, request: Request, route: Route) -> float:
+        return 0.0 if self.replica is None else self.replica.grant_wait_s(request, route)
 
     def _look_again(self, route: Route) -> None:
         """Without waiters there are no ticks, and what closed an engine may have passed."""
@@ -311,7 +328,7 @@ class Dispatcher:
             held_by, wait_s = route.held_by(), self.queue.seconds_ahead(request, route)
             if reason is not Reason.DRAINING and reason is not Reason.DISPLACED and not route.has_engine():
                 reason = Reason.NO_ENGINE
-            elif reason is Reason.QUEUE_FULL and not self.queue.rooms[request.batch].bounds.max_sequences:
+            elif reason in _NO_PLACE and not self.queue.rooms[request.batch].bounds.max_sequences:
                 reason = next((_CAPS[cause] for cause in held_by if cause in _CAPS), reason)
         request.refusal = Refusal(reason, deadlines.retry_after_s(wait_s, self._rng), held_by)
         self.finish(request, Outcome.REFUSED, now)

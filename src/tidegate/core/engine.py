@@ -14,6 +14,7 @@ from tidegate.core.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tidegate.core.pool import Pool
+    from tidegate.core.replicas.sharing import Sharing
     from tidegate.core.request import Request
 
 
@@ -51,6 +52,8 @@ class Engine:
         self.cached_blocks: OrderedDict[int, None] = OrderedDict()
         self.pools: list[Pool] = []
         self.claim: Request | None = None  # the waiter for which it is making room
+        # Beside other replicas, `sequences`, `prompt_tokens` and `prefill` count their requests too.
+        self.sharing: Sharing | None = None
 
     def __repr__(self) -> str:
         return f"Engine({self.name!r})"

@@ -33,6 +33,7 @@ class Gate:
         self.admissions: list[EngineAdmission] = []
         if (limits := group_limits(group, settings)) != AdmissionLimits():
             self.admissions.append(limits)
+        self.inflight_cap = limits.max_inflight_requests
         if group.max_running_usage or group.max_kv_usage:
             self.admissions.append(UsageLimits(group.max_running_usage, group.max_kv_usage))
         if settings.admission is not None:
@@ -70,6 +71,11 @@ class Gate:
             for admission in self.admissions:
                 if (cap := admission.check(engine, metrics)) is not None:
                     return cap
+        sharing = engine.sharing
+        if sharing is not None and (
+            held := sharing.hold(request, self.inflight_cap, self.settings.pacing, now)
+        ):
+            return held
         if not engine.flights:
             return None
         if engine.claim is not None and _must_yield(request, engine.claim):

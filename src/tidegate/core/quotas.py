@@ -7,6 +7,7 @@ from tidegate.core.request import Request
 from tidegate.core.settings import Tenant
 
 MINUTE_S = 60.0
+CONCURRENCY_RETRY_S = 1.0
 
 
 @dataclass(slots=True)
@@ -14,6 +15,15 @@ class Quota:
     updated_s: float
     requests: int = 0  # waiting or running
     spent_tokens: float = 0.0  # leaks away at the tenant's rate
+    charged_tokens: float = 0.0  # in all, for other replicas to follow
+
+    def leak(self, tenant: Tenant, now: float) -> None:
+        leaked_tokens = (now - self.updated_s) * (tenant.tokens_per_minute or 0) / MINUTE_S
+        self.spent_tokens, self.updated_s = max(0.0, self.spent_tokens - leaked_tokens), now
+
+    def charge(self, tokens: float) -> None:
+        self.spent_tokens += tokens
+        self.charged_tokens += tokens
 
 
 class Quotas:
@@ -28,11 +38,10 @@ class Quotas:
             return None
         quota = self.by_tenant.setdefault(tenant.name, Quota(now))
         if most_requests is not None and quota.requests >= most_requests:
-            return Refusal(Reason.TENANT_CONCURRENCY, 1.0)
+            return Refusal(Reason.TENANT_CONCURRENCY, CONCURRENCY_RETRY_S)
         if most_tokens is not None:
             tokens_per_s = most_tokens / MINUTE_S
-            quota.spent_tokens = max(0.0, quota.spent_tokens - (now - quota.updated_s) * tokens_per_s)
-            quota.updated_s = now
+            quota.leak(tenant, now)
             if quota.spent_tokens >= most_tokens:
                 return Refusal(Reason.TENANT_TOKENS, (quota.spent_tokens - most_tokens) / tokens_per_s)
         return None
@@ -40,11 +49,11 @@ class Quotas:
     def take(self, request: Request) -> None:
         if (quota := self.by_tenant.get(request.tenant.name)) is not None:
             quota.requests += 1
-            quota.spent_tokens += request.cost_tokens
+            quota.charge(request.cost_tokens)
             request.quota_tokens = request.cost_tokens
 
     def settle(self, request: Request, used_tokens: float) -> None:
         if request.quota_tokens is not None:
             quota = self.by_tenant[request.tenant.name]
             quota.requests -= 1
-            quota.spent_tokens += used_tokens - request.quota_tokens
+            quota.charge(used_tokens - request.quota_tokens)

@@ -1,0 +1,78 @@
+"""What a replica's waiters ask of each engine."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tidegate.core.engine import Engine
+from tidegate.core.lanes import Level
+from tidegate.core.outcomes import Reason
+from tidegate.core.pacing import Hold
+from tidegate.core.replicas.posts import Demand
+from tidegate.core.request import Request
+from tidegate.core.waiting import WaitingQueue
+
+# A peer that held back would not lift these.
+_NOT_ABOUT_LOAD = (None, Reason.MAX_INFLIGHT_REQUESTS, Hold.BREAKER, Hold.BUSY)
+
+
+class Line(NamedTuple):
+    """The best waiters of one route, as one of its engines sees them."""
+
+    head: Request
+    requests: int
+    cap: int | None
+    held_by: str | None
+
+
+def lines_by_engine(queue: WaitingQueue) -> dict[Engine, list[Line]]:
+    lines: dict[Engine, list[Line]] = {}
+    for route in queue.routes:
+        if (turn := route.lanes.next((), batch_only=False)) is None:
+            continue
+        head = turn[1]
+        requests = route.lanes.levels[head.level].requests
+        for pool in route.pools:
+            for engine in pool.members:
+                held_by = pool.closed.get(engine)
+                if held_by is not Hold.BREAKER and route.pinned_engine in (None, engine.name):
+                    line = Line(head, requests, pool.policy.gate.inflight_cap, held_by)
+                    lines.setdefault(engine, []).append(line)
+    return lines
+
+
+def waiting_level(lines: list[Line]) -> Level | None:
+    return min((line.head.level for line in lines if line.held_by not in _NOT_ABOUT_LOAD), default=None)
+
+
+def for_cap(lines: list[Line], cap: int, used: int, now: float) -> Demand | None:
+    """A bucket's requests need a share of its own cap, and of every larger one."""
+    return _merged(
+        Demand(line.head.level, now - line.head.arrival_s, 1, _startable(line, used))
+        for line in lines
+        if line.cap is not None and line.cap <= cap
+    )
+
+
+def for_slots(lines: list[Line], used_requests: int, now: float) -> Demand | None:
+    return _merged(
+        Demand(
+            line.head.level,
+            now - line.head.arrival_s,
+            line.head.sequences,
+            _startable(line, used_requests) * line.head.sequences,
+        )
+        for line in lines
+    )
+
+
+def _startable(line: Line, used_requests: int) -> int:
+    return line.requests if line.cap is None else min(line.requests, max(0, line.cap - used_requests))
+
+
+def _merged(demands: Iterator[Demand]) -> Demand | None:
+    in_turn = sorted(demands, key=lambda demand: (demand.level, -demand.waited_s))
+    if not in_turn:
+        return None
+    first = in_turn[0]
+    amount = sum(demand.amount for demand in in_turn if demand.level == first.level)
+    return Demand(first.level, first.waited_s, first.least, amount)

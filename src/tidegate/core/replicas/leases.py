@@ -1,0 +1,80 @@
+"""Leased shares of one limit, which together never pass it.
+
+A replica posts a claim, and in the same atomic step reads everyone else's. It may use its claim as far
+as theirs leave room. Of any two replicas, the later to post has seen the other's claim, so no slot is
+used twice. That alone keeps the limit; `divide` only says what each should claim.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from tidegate.core.replicas.posts import Claim, Demand
+
+LEASE_S = 4.0  # from the moment a claim is sent
+POST_LIFE_S = 6.0  # from the moment it lands, so a lease ends well before others can take its slots
+
+
+@dataclass(slots=True)
+class Lease:
+    cap: int
+    share: int = 0
+    until_s: float = -math.inf
+    used_elsewhere: int = 0  # as last heard
+    _asked: int = 0
+
+    def covers(self, amount: int, now: float) -> bool:
+        return amount <= self.share and now < self.until_s
+
+    def unused(self, used: int) -> int:
+        """What no replica seems to be using."""
+        return max(0, self.cap - self.used_elsewhere - used)
+
+    def claim(self, own: str, used: int, demand: Demand | None, others: Mapping[str, Claim]) -> Claim:
+        """What it gives back is out of use from here on; what it asks for, only once it is granted."""
+        due = divide(self.cap, {**others, own: Claim(used, used, demand)})[own]
+        return self.claim_exactly(min(due, self._left_by(others)), used, demand)
+
+    def claim_exactly(self, share: int, used: int, demand: Demand | None) -> Claim:
+        self._asked, self.share = share, min(self.share, share)
+        return Claim(used, max(used, share), demand)
+
+    def grant(self, others: Mapping[str, Claim], sent_s: float) -> None:
+        self.share, self.until_s = min(self._asked, self._left_by(others)), sent_s + LEASE_S
+        self.used_elsewhere = sum(claim.used for claim in others.values())
+
+    def go_alone(self, replicas: int) -> None:
+        self.share, self.until_s = max(1, self.cap // replicas), math.inf
+
+    def _left_by(self, others: Mapping[str, Claim]) -> int:
+        return max(0, self.cap - sum(claim.held for claim in others.values()))
+
+
+def divide(cap: int, claims: Mapping[str, Claim]) -> dict[str, int]:
+    """Replicas with waiters come first, level by level; then what the rest use; then the spare, evenly."""
+    shares = dict.fromkeys(claims, 0)
+    demands = {name: claim.demand for name, claim in claims.items() if claim.demand is not None}
+    in_turn = sorted(demands, key=lambda name: (demands[name].level, -demands[name].waited_s, name))
+    for _, group in groupby(in_turn, key=lambda name: demands[name].level):
+        equals = list(group)
+        # An even split might be too small for every one of them.
+        _fill(shares, cap, {equals[0]: demands[equals[0]].least})
+        _fill(shares, cap, {name: claims[name].used + demands[name].amount for name in equals})
+    by_name = sorted(claims)
+    _fill(shares, cap, {name: claims[name].used for name in by_name})
+    spare, odd = divmod(cap - sum(shares.values()), len(claims))
+    return {name: shares[name] + spare + (place < odd) for place, name in enumerate(by_name)}
+
+
+def _fill(shares: dict[str, int], cap: int, wanted: dict[str, int]) -> None:
+    """Raise the lowest shares first, toward what is wanted. The first named gets an odd slot."""
+    left = cap - sum(shares.values())
+    while left and (short := [name for name in wanted if shares[name] < wanted[name]]):
+        floor = min(shares[name] for name in short)
+        lowest = [name for name in short if shares[name] == floor]
+        ceiling = min(wanted[name] if shares[name] == floor else shares[name] for name in short)
+        step = max(1, min(ceiling - floor, left // len(lowest)))
+        for name in lowest[:left]:
+            shares[name] += step
+            left -= step

@@ -1,0 +1,63 @@
+"""What replicas tell each other. Each keeps one post in the store, and replaces it every round."""
+
+from msgspec import Struct
+
+from tidegate.core.lanes import Level
+
+FORMAT_VERSION = 1  # raise it when a field changes its place or its meaning
+
+
+class Demand(Struct, array_like=True):
+    """The waiters of the best level that want one limit."""
+
+    level: Level
+    waited_s: float  # of the one whose turn it is
+    least: int  # what that one needs, at once
+    amount: int  # what all of them need
+
+
+class Claim(Struct, array_like=True):
+    """One replica's hold on one limit."""
+
+    used: int
+    held: int  # never less than it uses, or may use before its next post
+    demand: Demand | None
+
+
+class Load(Struct, array_like=True):
+    """What a replica has on one engine."""
+
+    sequences: int
+    prompt_tokens: int
+    pending_requests: int  # not yet answering
+    waiting_level: Level | None  # of its best waiter that the engine's load holds back
+
+
+class Start(Struct, array_like=True):
+    """A recent dispatch."""
+
+    serial: int  # of the first post that told of it
+    engine: str
+    age_s: float  # at that post
+    sequences: int
+    prompt_tokens: int
+    uncached_tokens: int
+    block_tokens: float
+    blocks: list[int]
+
+
+class Spending(Struct, array_like=True):
+    """A tenant's tokens."""
+
+    charged_tokens: float  # by this replica, since it started
+    spent_tokens: float  # its count for all replicas, which leaks away
+
+
+class Post(Struct, array_like=True):
+    replica: str
+    serial: int
+    seen: dict[str, int]  # the last serial that it has read of each peer
+    claims: dict[str, Claim]
+    loads: dict[str, Load]
+    starts: list[Start]
+    spending: dict[str, Spending]

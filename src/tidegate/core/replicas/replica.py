@@ -1,0 +1,259 @@
+"""One gateway's side of the rounds: `post`, then either `on_board` or `on_failure`."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, takewhile
+from typing import TYPE_CHECKING
+
+from tidegate.core.engine import Engine
+from tidegate.core.gate import group_limits
+from tidegate.core.quotas import Quota
+from tidegate.core.replicas import demand
+from tidegate.core.replicas.leases import POST_LIFE_S, Lease
+from tidegate.core.replicas.posts import Claim, Demand, Post, Start
+from tidegate.core.replicas.sharing import Sharing, known_slots
+from tidegate.core.replicas.tenants import SharedQuota
+from tidegate.core.request import Request
+from tidegate.core.routes import CAUSES_SAMPLED, Route
+from tidegate.core.settings import Tenant
+
+if TYPE_CHECKING:
+    from tidegate.core.dispatcher import Dispatcher
+
+FAILURES_TO_LOSE = 2  # a process that was paused sees one timeout, though the store is well
+REUNION_S = 2.0  # for the known peers to find a store that is back
+GRANT_WAIT_S = 0.5  # where nothing else may wait; a grant takes three rounds or so
+LONGEST_PARKING_S = POST_LIFE_S + REUNION_S  # outlasts a dead peer's claim
+PROMPT_ROUNDS = 25  # a peer that lags by more is taken to be stuck
+START_ROUNDS = 8  # a dispatch is told in so many posts, for peers that miss some
+MAX_STARTS, MAX_START_BLOCKS = 256, 256
+
+
+class Replica:
+    def __init__(self, name: str, dispatcher: Dispatcher) -> None:
+        self.name = name
+        self.peers: dict[str, Post] = {}  # as last heard
+        self.alone = False  # the store is lost
+        self._dispatcher = dispatcher
+        self._engines: dict[str, Sharing] = {}
+        self._tenants: dict[str, SharedQuota] = {}
+        self._leases: dict[str, Lease] = {}  # those of the last post
+        self._starts: deque[Start] = deque(maxlen=MAX_STARTS)
+        self._serial = self._failures = 0
+        self._sent_s = -math.inf
+        self._has_read = False
+        self._reunion: tuple[int, float] | None = None  # the post that peers must see, and until when
+        dispatcher.replica = self
+        for engine in dispatcher.fleet.engines.values():
+            self.on_engine(engine)
+
+    # What the dispatcher tells and asks.
+
+    def on_engine(self, engine: Engine) -> None:
+        self._engines[engine.name] = engine.sharing = engine.sharing or Sharing(engine)
+
+    def set_tenants(self, tenants: Iterable[Tenant], now: float) -> None:
+        given = {tenant.name: tenant for tenant in tenants}
+        for name, shared in self._tenants.items():
+            shared.configure(given.get(name) or Tenant(name=name))
+        for name, tenant in given.items():
+            if name not in self._tenants and (tenant.max_concurrent_requests or tenant.tokens_per_minute):
+                quota = self._dispatcher.quotas.by_tenant.setdefault(name, Quota(now))
+                self._tenants[name] = SharedQuota(tenant, quota)
+
+    def intercepts(self, request: Request, now: float) -> bool:
+        """Park or refuse a request that its tenant's share does not cover."""
+        shared = self._tenants.get(request.tenant.name)
+        if shared is None or shared.lease is None or shared.has_room(now):
+            return False
+        if self.alone or shared.quota.requests + len(shared.parked) >= shared.lease.cap:
+            self._dispatcher.refuse_over_quota(request, now)
+        else:
+            shared.parked[request] = self._serial + 1
+        return True
+
+    def grant_wait_s(self, request: Request, route: Route) -> float:
+        """How long a request may wait although nothing may: only for a slot that lies idle elsewhere."""
+        room = self._dispatcher.queue.rooms[request.batch]
+        if self.alone or room.bounds.max_sequences:
+            return 0.0
+        idle = sum(
+            engine.sharing.grantable(held_by, pool.policy.gate.inflight_cap)
+            for pool in route.pools
+            for engine, held_by in islice(pool.closed.items(), CAUSES_SAMPLED)
+            if engine.sharing is not None
+        )
+        return GRANT_WAIT_S if room.sequences < idle else 0.0
+
+    # A round.
+
+    def post(self, now: float) -> Post:
+        self._serial += 1
+        self._follow_fleet()
+        self._note_starts(now)
+        self._sent_s = now
+        lines = demand.lines_by_engine(self._dispatcher.queue)
+        claims, self._leases = {}, {}
+        for key, lease, used, wanted in self._limits(lines, now):
+            self._leases[key] = lease
+            if self.alone:
+                lease.go_alone(len(self.peers) + 1)
+                claims[key] = lease.claim_exactly(lease.share, used, wanted)
+            elif self._has_read:
+                claims[key] = lease.claim(self.name, used, wanted, self._claims(key))
+            else:
+                claims[key] = lease.claim_exactly(0, used, wanted)
+        loads = {
+            name: sharing.own_load(demand.waiting_level(lines.get(sharing.engine, [])))
+            for name, sharing in self._engines.items()
+            if sharing.own_sequences or sharing.engine in lines
+        }
+        spending = {name: shared.spending(now) for name, shared in self._tenants.items()}
+        seen = {name: post.serial for name, post in self.peers.items()}
+        return Post(self.name, self._serial, seen, claims, loads, list(self._starts), spending)
+
+    def on_board(self, posts: Sequence[Post], remembered: bool, now: float) -> None:
+        """The peers' posts as ours landed, and whether the store still had our last one."""
+        board = {post.replica: post for post in posts}
+        self._failures, self._has_read = 0, True
+        if self._reunion is None and (self.alone or not remembered):
+            self._reunion = self._serial, now + REUNION_S
+        if self._awaits_peers(board, now):
+            for name in self.peers.keys() & board.keys():
+                self.peers[name].serial = board[name].serial
+            return self._go_on(now)
+        before = {} if self._reunion else self.peers
+        self.peers, self.alone, self._reunion = board, False, None
+        for key, lease in self._leases.items():
+            lease.grant(self._claims(key), self._sent_s)
+        self._take_in(before, now)
+        return self._go_on(now)
+
+    def on_failure(self, now: float) -> None:
+        self._failures += 1
+        if self._failures >= FAILURES_TO_LOSE:
+            self.alone, self._reunion = True, None
+            for lease in self._leases.values():
+                lease.go_alone(len(self.peers) + 1)
+            for sharing in self._engines.values():
+                sharing.on_loads({}, set(), now)
+        self._go_on(now)
+
+    # Inside.
+
+    def _follow_fleet(self) -> None:
+        settings, fleet = self._dispatcher.settings, self._dispatcher.fleet
+        groups = [g for b in settings.buckets for g in (b.plain, b.prefill, b.decode) if g is not None]
+        found = (group_limits(group, settings).max_inflight_requests for group in groups)
+        caps = sorted({cap for cap in found if cap is not None}, reverse=True)
+        for name, sharing in list(self._engines.items()):
+            if name not in fleet.engines and not sharing.engine.flights:
+                del self._engines[name]
+            if list(sharing.caps) != caps:
+                sharing.caps = {cap: Lease(cap) for cap in caps}
+            slots = known_slots(sharing.engine) if settings.pacing else None
+            if slots != (sharing.slots and sharing.slots.cap):
+                sharing.slots = Lease(slots) if slots else None
+
+    def _note_starts(self, now: float) -> None:
+        """Read off the engines, so that a dispatch itself costs nothing more."""
+        starts = self._starts
+        while starts and starts[0].serial <= self._serial - START_ROUNDS:
+            starts.popleft()
+        for name, sharing in self._engines.items():
+            new = takewhile(lambda flight: flight.started_s >= self._sent_s, reversed(sharing.engine.flights))
+            for flight in reversed(list(islice(new, MAX_STARTS))):
+                request = flight.request
+                sizes = request.sequences, request.prompt_tokens, flight.uncached_tokens
+                blocks = list(request.blocks[:MAX_START_BLOCKS])
+                age_s = now - flight.started_s
+                starts.append(Start(self._serial, name, age_s, *sizes, request.block_tokens, blocks))
+
+    def _limits(
+        self, lines: dict[Engine, list[demand.Line]], now: float
+    ) -> Iterator[tuple[str, Lease, int, Demand | None]]:
+        """Each limit's name in the store, its lease, what is used of it and what is wanted."""
+        for name, sharing in self._engines.items():
+            own_lines, requests = lines.get(sharing.engine, []), len(sharing.engine.flights)
+            # Caps go by their rank, so that replicas share one while a new value is rolled out.
+            for rank, lease in enumerate(sharing.caps.values()):
+                yield (
+                    f"cap {rank} {name}",
+                    lease,
+                    requests,
+                    demand.for_cap(own_lines, lease.cap, requests, now),
+                )
+            if (slots := sharing.slots) is not None:
+                yield (
+                    f"slots {name}",
+                    slots,
+                    sharing.own_sequences,
+                    demand.for_slots(own_lines, requests, now),
+                )
+        for name, shared in self._tenants.items():
+            if shared.lease is not None:
+                yield f"tenant {name}", shared.lease, shared.quota.requests, shared.demand(now)
+
+    def _claims(self, key: str) -> dict[str, Claim]:
+        return {name: post.claims[key] for name, post in self.peers.items() if key in post.claims}
+
+    def _seen_by(self, post: Post) -> int:
+        return post.seen.get(self.name, 0)
+
+    def _awaits_peers(self, board: dict[str, Post], now: float) -> bool:
+        """A store that is back may lack a peer that is well, and goes on using its part."""
+        if self._reunion is None:
+            return False
+        serial, until_s = self._reunion
+        return now < until_s and not all(
+            name in board and self._seen_by(board[name]) >= serial for name in self.peers
+        )
+
+    def _take_in(self, before: dict[str, Post], now: float) -> None:
+        for name, post in self.peers.items():
+            told = before[name].serial if name in before else 0
+            for start in post.starts:
+                if start.serial > told and (sharing := self._shared(start.engine)) is not None:
+                    sharing.on_start(name, start, self._dispatcher.fleet.prefixes, now)
+        peers = self.peers.items()
+        prompt = {name for name, post in peers if self._seen_by(post) > self._serial - PROMPT_ROUNDS}
+        for engine in self._engines:
+            if (sharing := self._shared(engine)) is not None:
+                loads = {name: post.loads[engine] for name, post in peers if engine in post.loads}
+                sharing.on_loads(loads, prompt, now)
+        for tenant, shared in self._tenants.items():
+            changes = (
+                (before[name].spending.get(tenant) if name in before else None, post.spending[tenant])
+                for name, post in peers
+                if tenant in post.spending
+            )
+            shared.on_spending(changes, now)
+
+    def _shared(self, engine: str) -> Sharing | None:
+        sharing = self._engines.get(engine)
+        return None if sharing is None or sharing.engine.supervised else sharing
+
+    def _go_on(self, now: float) -> None:
+        for shared in self._tenants.values():
+            if self.alone:
+                shared.presume_spending(len(self.peers), now)
+            if shared.parked:
+                self._unpark(shared, now)
+        self._dispatcher.tick(now)
+
+    def _unpark(self, shared: SharedQuota, now: float) -> None:
+        answered = min(map(self._seen_by, self.peers.values()), default=self._serial)
+        for request, serial in list(shared.parked.items()):
+            if shared.lease is None or shared.has_room(now):
+                del shared.parked[request]
+                self._dispatcher.submit(request, now)
+            elif (
+                self.alone
+                or (answered >= serial and not shared.lease.unused(shared.quota.requests))
+                or now - request.arrival_s > LONGEST_PARKING_S
+            ):
+                del shared.parked[request]
+                self._dispatcher.refuse_over_quota(request, now)

@@ -1,0 +1,62 @@
+"""One tenant's limits across replicas: a lease of its concurrency, and one count of its tokens."""
+
+from collections.abc import Iterable
+
+from tidegate.core.quotas import Quota
+from tidegate.core.replicas.leases import Lease
+from tidegate.core.replicas.posts import Demand, Spending
+from tidegate.core.request import NEW, Request
+from tidegate.core.settings import Tenant
+
+
+class SharedQuota:
+    def __init__(self, tenant: Tenant, quota: Quota) -> None:
+        self.quota = quota
+        self.lease: Lease | None = None
+        # Requests that the share does not cover, each with the first post to ask for it. They are not
+        # refused yet: the tenant may be below its cap, or its client may have just ended one elsewhere.
+        self.parked: dict[Request, int] = {}
+        self._charged_tokens = quota.charged_tokens
+        self.configure(tenant)
+
+    def configure(self, tenant: Tenant) -> None:
+        self.tenant, cap = tenant, tenant.max_concurrent_requests
+        if cap is None:
+            self.lease = None
+        elif self.lease is None:
+            self.lease = Lease(cap)
+        else:
+            self.lease.cap = cap
+
+    def has_room(self, now: float) -> bool:
+        return self.lease is None or self.lease.covers(self.quota.requests + 1, now)
+
+    def demand(self, now: float) -> Demand | None:
+        self.parked = {request: serial for request, serial in self.parked.items() if request.stage is NEW}
+        if not self.parked:
+            return None
+        # Priority does not count here, as a lone gateway admits a tenant's requests in their order.
+        return Demand((False, 0), now - next(iter(self.parked)).arrival_s, 1, len(self.parked))
+
+    def spending(self, now: float) -> Spending:
+        self.quota.leak(self.tenant, now)
+        return Spending(self.quota.charged_tokens, self.quota.spent_tokens)
+
+    def on_spending(self, changes: Iterable[tuple[Spending | None, Spending]], now: float) -> None:
+        """Each peer's last post and its new one. Without a last one, the higher count is the better."""
+        quota = self.quota
+        quota.leak(self.tenant, now)
+        self._charged_tokens, least_tokens = quota.charged_tokens, 0.0
+        for before, after in changes:
+            if before is None:
+                least_tokens = max(least_tokens, after.spent_tokens)
+            else:
+                quota.spent_tokens += after.charged_tokens - before.charged_tokens
+        quota.spent_tokens = max(quota.spent_tokens, least_tokens)
+
+    def presume_spending(self, peers: int, now: float) -> None:
+        """Each peer is taken to spend as we do, which divides the rate among us."""
+        quota = self.quota
+        quota.leak(self.tenant, now)
+        quota.spent_tokens += peers * (quota.charged_tokens - self._charged_tokens)
+        self._charged_tokens = quota.charged_tokens
