@@ -162,6 +162,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template"),
         (TEXT, {"prompt": "x" * CONTEXT}, 400, "context length"),
         (TEXT, {"prompt": "x" * 40_000}, 400, "40000 characters"),
+        (CHAT, {"messages": HELLO * 500}, 400, "500 messages"),
         (TEXT, {"prompt": ""}, 400, "empty"),
         (TEXT, {"prompt": ["fine", {}]}, 400, "prompt"),
         (TEXT, {"prompt": [1, 257]}, 400, "prompt"),

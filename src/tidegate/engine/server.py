@@ -34,7 +34,7 @@ def run(config: EngineConfig, *, announce: bool = True) -> None:
             # Loading on the model's thread keeps PyTorch to one team of compute threads.
             model = model_thread.submit(_load, config).result()
             gc.collect()
-            gc.freeze()  # or each full collection walks all of torch and transformers, and stalls every stream
+            gc.freeze()  # or each full collection walks torch and transformers, and stalls every stream
             uvloop.run(_serve(config, listener, model, model_thread, announce))
     except StartupError as error:
         print(f"The engine cannot start. {error}", file=sys.stderr)
@@ -54,8 +54,8 @@ def _bind(config: EngineConfig) -> socket.socket:
 
 
 def _load(config: EngineConfig) -> LoadedModel:
-    # By default OpenMP's threads spin for milliseconds as they wait for each other. That is a little faster on
-    # an idle machine, and many times slower as soon as anything else wants a core.
+    # By default OpenMP's threads spin for milliseconds as they wait for each other. That is a little faster
+    # on an idle machine, and many times slower as soon as anything else wants a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from tidegate.engine.model.loader import load_model  # takes seconds, and reads the settings above

@@ -28,11 +28,7 @@ class Tokenizer:
         self._max_characters = max_model_len * max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._max_characters:
-            raise ApiError(
-                400,
-                f"{len(text)} characters exceed the maximum context length of {self._max_model_len} tokens.",
-            )
+        self._check_size(len(text), self._max_characters, "characters")
         # Unlike `encode`, this lets other threads run meanwhile.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -40,6 +36,8 @@ class Tokenizer:
     def render_chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
         if not self._pretrained.chat_template:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", "messages")
+        self._check_size(len(messages), self._max_model_len, "messages")
+        self._check_size(sum(len(each["content"]) for each in messages), self._max_characters, "characters")
         try:
             return str(self._pretrained.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
@@ -58,6 +56,12 @@ class Tokenizer:
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def _check_size(self, size: int, most: int, unit: str) -> None:
+        """Spares the templating and tokenizing of what could not fit even in the longest tokens."""
+        if size > most:
+            limit = f"the maximum context length of {self._max_model_len} tokens"
+            raise ApiError(400, f"{size} {unit} can never fit {limit}.")
 
 
 class TextStream:
