@@ -55,7 +55,8 @@ class Fleet:
             base = card.parent and self.models.setdefault(card.parent, Model(ModelCard(card.parent)))
             self.models.setdefault(card.name, Model(card, base or None)).card = card
         contexts: dict[str, set[int]] = {}
-        for other in self.engines.values():
+        # A pair is chosen by its decode engine's length: a tier of prefill engines alone could never serve.
+        for other in (each for each in self.engines.values() if each.role != "prefill"):
             for card in other.info.models:
                 contexts.setdefault(card.name, set()).add(card.context_tokens or 0)
         for name, lengths in contexts.items():
