@@ -35,6 +35,7 @@ NEED_RESTART = (
 
 class Reloader:
     def __init__(self, gateway: Gateway, load_config: Callable[[], ServeConfig]) -> None:
+        self.problem: str | None = None  # why the last reload was refused
         self._gateway = gateway
         self._load_config = load_config
         self._one_at_a_time = asyncio.Lock()
@@ -54,7 +55,9 @@ class Reloader:
                     raise ConfigError(f"{', '.join(fixed)}: a change needs a restart.")
                 await check_tokenizers(self._gateway, config)
                 self._gateway.configure(config)
+                self.problem = None
             except ConfigError as error:
+                self.problem = str(error)
                 log.error("The configuration was not reloaded, and the old one stays: %s", error)
                 raise
         log.info("Reloaded the configuration.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidegate.config.serve import ServeConfig
-from tidegate.core.outcomes import Outcome
+from tidegate.core.outcomes import Outcome, Reason
 from tidegate.gateway.messages import HttpRequest
 from tidegate.gateway.request_logs import RequestLogs
 from tidegate.wire.errors import ApiError
@@ -22,6 +22,7 @@ BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0,
 MAX_UNCONFIGURED_TENANTS = 64  # clients choose these names
 OTHER_TENANTS = "(other)"
 WARNING_EVERY_S = 10.0
+_BY_RULE = frozenset((Reason.TENANT_CONCURRENCY, Reason.TENANT_TOKENS, Reason.NO_BUCKET, Reason.DRAINING))
 
 
 class Histogram:
@@ -44,6 +45,9 @@ class Totals:
     good_tokens: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    # Kept for models only.
+    refused_by_rule: int = 0  # more engines would not have helped
+    abandoned: int = 0  # their clients left while they waited
 
 
 class Telemetry:
@@ -92,8 +96,12 @@ class Telemetry:
                 totals.good_tokens += prompt_tokens + request.output_tokens
         if request.refusal is not None:
             self.refusals[request.refusal.reason] += 1
+            if request.refusal.reason in _BY_RULE:
+                of_model.refused_by_rule += 1
         elif started_s is not None:
             self.queue_wait.add(wait_s)
+        elif request.outcome is Outcome.CANCELLED:
+            of_model.abandoned += 1
         if request.first_token_s is not None:
             self.first_token.add(request.first_token_s - request.arrival_s)
             if (gaps := request.output_tokens / request.sequences - 1) >= 1:
