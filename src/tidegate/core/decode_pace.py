@@ -89,7 +89,7 @@ class DecodePace:
             if flight not in self.streams or request.first_token_s is None or request.tpot_target_s is None:
                 heapq.heappop(due)
                 continue
-            gap_s = request.tpot_target_s * TARGET_MARGIN
+            gap_s = request.tpot_target_s
             tokens = max(request.output_tokens / request.sequences, PACE_GRACE_TOKENS)
             due_s = request.first_token_s + gap_s * tokens
             if due_s >= now + stall_s:

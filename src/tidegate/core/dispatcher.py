@@ -255,8 +255,9 @@ class Dispatcher:
 
     def _admit(self, request: Request, route: Route, now: float) -> None:
         room = self.queue.rooms[request.batch]
-        too_late = bool(route.lanes.levels) and deadlines.waits_too_long(
-            request, self.queue.seconds_ahead(request, route), self.queue.floods(request, route)
+        lanes = route.lanes
+        too_late = bool(lanes.levels) and deadlines.waits_too_long(
+            request, lanes, self.queue.own_lane(request, route)
         )
         self._look_again(route)
         if self._try_start(request, route, room.fits(request) and not too_late, now):
@@ -325,7 +326,8 @@ class Dispatcher:
     def _refuse(self, request: Request, reason: Reason, now: float, wait_s: float | None = None) -> None:
         held_by: tuple[str, ...] = ()
         if (route := request.route) is not None and wait_s is None:
-            held_by, wait_s = route.held_by(), self.queue.seconds_ahead(request, route)
+            held_by = route.held_by()
+            wait_s = deadlines.expected_wait_s(request, route.lanes, self.queue.own_lane(request, route))
             if reason is not Reason.DRAINING and reason is not Reason.DISPLACED and not route.has_engine():
                 reason = Reason.NO_ENGINE
             elif reason in _NO_PLACE and not self.queue.rooms[request.batch].bounds.max_sequences:

@@ -9,8 +9,8 @@ from itertools import islice
 
 from sortedcontainers import SortedDict, SortedList
 
-from tidegate.core.averages import Ratio
 from tidegate.core.fair_share import Account
+from tidegate.core.forecast import Forecast
 from tidegate.core.order import Rank, RankedQueue
 from tidegate.core.request import Request
 
@@ -19,8 +19,6 @@ Turn = tuple[Level, float, Rank]  # then fair share, then the one order
 
 LOOKAHEAD = 32  # waiters that may be passed over in search of one that can go
 MAX_LEVELS_AHEAD = 16
-DRAIN_MEMORY_S = 5.0
-MIN_DRAIN_SAMPLES = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -50,18 +48,13 @@ class Lanes:
     def __init__(self) -> None:
         self.levels: SortedDict[Level, Backlog] = SortedDict()
         self._order: SortedList[tuple[Turn, Lane]] = SortedList()
-        self._drain = Ratio()  # tokens a second, counting only the time in which someone waited
-        self._drain_samples = 0
-        self._waited_s = self._counted_s = 0.0
+        self.forecast = Forecast()
 
     def has_chat(self) -> bool:
         return bool(self.levels) and not self.levels.peekitem(0)[0][0]
 
-    def has_batch(self) -> bool:
-        return bool(self.levels) and self.levels.peekitem(-1)[0][0]
-
     def open(self, account: Account, level: Level, now: float) -> Lane:
-        self._count_time(now)
+        self.forecast.count_time(bool(self.levels), now)
         backlog = self.levels.setdefault(level, Backlog(account.share.clock))
         lane = Lane(account, level, account.weight)
         backlog.lanes += 1
@@ -73,7 +66,7 @@ class Lanes:
         self._count(lane, 1, request.cost_tokens)
 
     def remove(self, lane: Lane, request: Request, now: float) -> None:
-        self._count_time(now)
+        self.forecast.count_time(bool(self.levels), now)
         lane.waiters.remove(request)
         self._count(lane, -1, -request.cost_tokens)
         if not lane.waiters:
@@ -102,32 +95,38 @@ class Lanes:
         return None
 
     def on_start(self, request: Request, now: float) -> None:
-        self._count_time(now)
-        if self._waited_s or self.levels:
-            # A slow engine starts a request every few seconds, and must not forget all between two.
-            keep = max(math.exp(-self._waited_s / DRAIN_MEMORY_S), 1 - 1 / MIN_DRAIN_SAMPLES / 2)
-            self._drain.add(request.cost_tokens, self._waited_s, keep)
-            self._drain_samples += 1
-            self._waited_s = 0.0
+        if self.levels:
+            self.forecast.count_time(True, now)
+            self.forecast.on_start(request)
 
-    def seconds_to_drain(self, tokens: float) -> float | None:
-        known = self._drain_samples >= MIN_DRAIN_SAMPLES and self._drain.value > 0
-        return tokens / self._drain.value if known else None
+    def tokens_ahead(self, request: Request, own: Lane | None) -> tuple[float, float]:
+        """The work that would be served first, and the part of it that is due to the crowd of tenants.
 
-    def tokens_ahead(self, request: Request, own: Lane | None) -> float:
-        """The work that fair share would serve first. The newcomer's own size plays no part."""
+        The newcomer's own size plays no part.
+        """
         level, ahead = request.level, 0.0
         for other_level, backlog in islice(self.levels.items(), MAX_LEVELS_AHEAD):
             if other_level >= level:
                 break
             ahead += backlog.tokens
         if (peers := self.levels.get(level)) is None:
-            return ahead
+            return ahead, 0.0
         own_tokens, other_lanes = (own.tokens, peers.lanes - 1) if own else (0.0, peers.lanes)
         in_step = own.tokens * (peers.weight - own.weight) / own.weight if own else 0.0
         # One request of each other tenant may be due first, except of the one served last.
-        due_first = max(other_lanes - 1, 0) * peers.tokens / peers.requests
-        return ahead + own_tokens + min(peers.tokens - own_tokens, in_step + due_first)
+        crowd = max(other_lanes - 1, 0) * peers.tokens / peers.requests
+        return ahead + own_tokens + min(peers.tokens - own_tokens, in_step + crowd), crowd
+
+    def fair_part(self, request: Request, own: Lane | None) -> float:
+        """The share of the drain that its tenant is due among those who wait at its level."""
+        peers = self.levels.get(request.level)
+        if peers is None:
+            return 1.0
+        return (
+            own.weight / peers.weight
+            if own
+            else request.tenant.weight / (peers.weight + request.tenant.weight)
+        )
 
     def _count(self, lane: Lane, requests: int, tokens: float) -> None:
         backlog = self.levels[lane.level]
@@ -135,8 +134,3 @@ class Lanes:
         backlog.tokens += tokens
         lane.tokens += tokens
         self.reorder(lane)
-
-    def _count_time(self, now: float) -> None:
-        if self.levels:
-            self._waited_s += now - self._counted_s
-        self._counted_s = now

@@ -11,14 +11,14 @@ from tidegate.core.engine import Engine
 from tidegate.core.request import Request
 from tidegate.core.snapshot import Snapshot
 
-PREFILL_HORIZON_S = 0.1  # a few steps: enough to keep an engine fed, too little to be a queue
-KV_CEILING = 0.95  # running answers grow into the rest
+PREFILL_HORIZON_S = 0.2  # a few steps: enough to keep an engine fed, too little to be a queue
+KV_FULL = 0.9  # above it nothing starts, so that a long prompt finds room about as soon as a short one
+KV_CEILING = 0.98  # with the new prompt; running answers grow into the rest
 UNPROVEN_SEQUENCES = 32  # on trust; past it, at most twice what is seen to run
 BLIND_SLOWDOWN = 6  # with neither a target nor a view inside, answers may get this much slower
 AMPLE_GAP_S = 0.02  # quicker than anyone reads
 BATCH_CEILING = 0.85  # batch work leaves this share free of every limit, for the next chat
 OUTSIZE_PATIENCE_S = 3.0  # after this, running streams must bear its stall
-ESTIMATE_MARGIN = 1.1
 
 
 class Hold(StrEnum):
@@ -58,8 +58,8 @@ def hold(
         return Hold.ENGINE_QUEUE
     first_token_s = pending_s + prefill.seconds_for(uncached_tokens)
     time_left_s = request.arrival_s + (request.ttft_target_s or math.inf) - now
-    if first_token_s * ESTIMATE_MARGIN > time_left_s and not request.outsize:
-        return Hold.TOO_LATE
+    if first_token_s > time_left_s and not request.outsize:
+        return Hold.TOO_LATE if first_token_s - pending_s > time_left_s else Hold.PREFILL
     if lacks_slots(engine, request, share):
         return Hold.SLOTS
     if snapshot is not None and _lacks_kv(engine, snapshot, request, share):
@@ -94,4 +94,8 @@ def _lacks_kv(engine: Engine, snapshot: Snapshot, request: Request, share: float
     used_tokens, capacity_tokens = snapshot.kv_tokens(), engine.info.kv_capacity_tokens
     if used_tokens is None or capacity_tokens is None:
         return False
-    return used_tokens + request.prompt_tokens > capacity_tokens * KV_CEILING * share
+    allowed_tokens = capacity_tokens * share
+    return (
+        used_tokens > allowed_tokens * KV_FULL
+        or used_tokens + request.prompt_tokens > allowed_tokens * KV_CEILING
+    )

@@ -88,19 +88,7 @@ class WaitingQueue:
         # Counters of different models do not compare, so between models the one order decides.
         return min((request for _, request in heads.values()), key=lambda r: (r.batch, r.rank), default=None)
 
-    def seconds_ahead(self, request: Request, route: Route) -> float | None:
-        """How long it would wait for the work ahead of it, if the drain rate is known."""
-        return route.lanes.seconds_to_drain(route.lanes.tokens_ahead(request, self._own_lane(request, route)))
-
-    def floods(self, request: Request, route: Route) -> bool:
-        """Whether its tenant already has its fair part of the work that waits at its level, or more."""
-        lane = self._own_lane(request, route)
-        if lane is None:
-            return False
-        peers = route.lanes.levels[lane.level]
-        return lane.tokens * peers.weight >= peers.tokens * lane.weight * 0.999
-
-    def _own_lane(self, request: Request, route: Route) -> Lane | None:
+    def own_lane(self, request: Request, route: Route) -> Lane | None:
         share = self.rooms[request.batch].share(route.model.base, request.rank[0])
         account = share.waiting.get((request.tenant.name, request.user)) if share else None
         return account.lanes.get(route) if account else None
