@@ -21,9 +21,9 @@ from tidegate.sim.terminal import progress
 from tidegate.sim.traces.rows import Row, sped_up
 from tidegate.sim.traces.synthetic import chat_traffic
 
-PAGE_LOADS = (0.2, 0.35, 0.5, 0.75, 1.5)
-# Without a trace: about three times what two engines of the default profile can serve, for a minute.
-DEMO_RATE, DEMO_SECONDS = 45.0, 60.0
+PAGE_LOADS = (0.125, 0.25, 0.35, 0.5, 1.5)
+# Without a trace: about three times what two engines of the default profile can serve.
+DEMO_RATE, DEMO_SECONDS = 40.0, 50.0
 DEMO_FLAGS = {"engines": 2, "patience_secs": 10.0, "warm_up_secs": 10.0, "compare": list(USUAL_RIVALS)}
 DEMO_TTFT_MS, DEMO_TPOT_MS = 2000.0, 100.0
 

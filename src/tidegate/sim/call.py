@@ -52,7 +52,7 @@ class Call:
         if self.attempt is not None:
             self.attempt.close()
         self.simulation.core.finish(self.request, outcome, self.simulation.clock.now, usage, culprit)
-        self._record(outcome, reason, usage and usage.cached_tokens)
+        self._record(outcome, reason, usage.cached_tokens if usage else None)
 
     def _leave(self) -> None:
         self.end(Outcome.CANCELLED)

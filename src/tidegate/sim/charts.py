@@ -52,7 +52,7 @@ def distribution(runs: list[Run], label: str, seconds_of: Callable[[Result], flo
             axes.plot(values, [rank / POINTS for rank in ranks], color=colour)
         _legend(axes, runs)
         axes.set(xscale="log", ylim=(0, 1.01))
-        least, most = axes.get_xlim()
+        least, most = axes.dataLim.intervalx if axes.dataLim.x1 > axes.dataLim.x0 else axes.get_xlim()
         axes.set_xlim(10 ** math.floor(math.log10(least)), 10 ** math.ceil(math.log10(most)))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())

@@ -1,6 +1,7 @@
 """A modelled engine: the embedded engine's scheduler, with a profile's costs in place of a model."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -54,7 +55,9 @@ class Stride(NamedTuple):
 
 
 class ModelledEngine:
-    def __init__(self, profile: Profile, policy: SchedulingPolicy, clock: Clock) -> None:
+    def __init__(
+        self, profile: Profile, policy: SchedulingPolicy, clock: Clock, flush_s: float = FLUSH_S
+    ) -> None:
         self.profile = profile
         self.jobs: dict[Request, Job] = {}
         self._clock = clock
@@ -69,7 +72,7 @@ class ModelledEngine:
         self.scheduler = Scheduler(self._config)
         self._faulty_until_s = dict.fromkeys(FaultKind, -math.inf)
         self._work: Step | Stride | None = None
-        self._flush_s = 0.0
+        self._flush_s, self._flush_due_s = flush_s, 0.0
         self._serials = count(1)
 
     # What the gateway sees.
@@ -142,8 +145,8 @@ class ModelledEngine:
         if work is None:
             self._await(Step([], []), now)
         elif isinstance(work, Stride):
-            steps = next((steps for steps in range(1, work.steps) if work.after(steps) >= now), None)
-            if steps is not None:
+            steps = bisect_left(range(work.steps), now, lo=1, key=work.after)
+            if steps < work.steps:
                 self._await(work._replace(steps=steps), work.after(steps))
 
     def _await(self, work: Step | Stride, due_s: float) -> None:
@@ -156,7 +159,7 @@ class ModelledEngine:
         if steady_steps := scheduler.steady_steps():
             sequences = len(scheduler.active)
             step_s = self._step_s(sequences, sum([each.computed_len for each in scheduler.active]), 0)
-            steps = min(steady_steps, max(1, math.ceil((self._flush_s - now) / step_s)))
+            steps = min(steady_steps, max(1, math.ceil((self._flush_due_s - now) / step_s)))
             stride = Stride(now, step_s, sequences * profile.context_token_s, steps)
             self._await(stride, stride.after(steps))
             return
@@ -188,8 +191,8 @@ class ModelledEngine:
             for sequence in self.scheduler.complete(work):
                 if sequence.finish_reason or sequence.length == sequence.prompt_len + 1:
                     self._send(sequence.request)
-        if self._clock.now >= self._flush_s:
-            self._flush_s = self._clock.now + FLUSH_S
+        if self._clock.now >= self._flush_due_s:
+            self._flush_due_s = self._clock.now + self._flush_s
             for sequence in self.scheduler.active:
                 self._send(sequence.request)
         self._work = None

@@ -1,7 +1,7 @@
 """Finds the step costs with which a modelled engine repeats the times that a real one took."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -11,6 +11,7 @@ from msgspec import structs
 from scipy.optimize import least_squares
 
 from tidegate.config.errors import ConfigError
+from tidegate.core.request import PACE_GRACE_TOKENS
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import ModelledEngine
 from tidegate.sim.profile import Profile
@@ -23,6 +24,7 @@ MOST_TIMED = 400  # more would slow the fit, and hardly change it
 _OFFSET, _PROBE, _REACH = 10.0, 0.005, 6.0
 _OUTLIER = 0.1  # errors beyond about 10% count linearly
 _LEAST_S = 1e-4
+_RARELY_S = 3600.0  # only first and last tokens matter here
 
 
 class Times(NamedTuple):
@@ -71,40 +73,31 @@ def episode_from_log(rows: list[Row], engine: str) -> Episode:
     return episode
 
 
-def fit_profile(episodes: list[Episode], shapes: Iterable[Profile]) -> Fit:
-    """`shapes` give the capacities. Where one is not known, pass several, and the best is taken."""
+def fit_profile(episodes: list[Episode], shapes: Sequence[Profile]) -> Fit:
+    """`shapes` give the capacities. Where one is not known, pass several, the likeliest first."""
     timed = [(row, times) for episode in episodes for row, times in episode if times is not None]
     if len(timed) < LEAST_TIMED:
         raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {len(timed)}.")
     guess = _first_guess(timed)
 
-    def errors(shape: Profile, point: Sequence[float]) -> list[float]:
+    def errors(shape: Profile, point: Iterable[float]) -> list[float]:
         profile = _with_costs(shape, guess, point)
         return [error for episode in episodes for error in _log_errors(profile, episode)]
 
-    fits = []
-    for shape in shapes:
-        bounds = (_OFFSET - _REACH, _OFFSET + _REACH)
-        found = least_squares(
-            partial(errors, shape),
-            [_OFFSET] * len(COSTS),
-            bounds=bounds,
-            diff_step=_PROBE,
-            loss="soft_l1",
-            f_scale=_OUTLIER,
-            ftol=1e-3,
-            xtol=1e-4,
-            max_nfev=40,
-        )
-        mean_error = fmean(abs(math.expm1(error)) for error in found.fun)
-        fits.append(Fit(_with_costs(shape, guess, found.x), len(timed), mean_error))
-    return min(fits, key=lambda fit: fit.mean_error)
+    def mean_error(shape: Profile) -> float:
+        return fmean(abs(math.expm1(error)) for error in errors(shape, point))
+
+    point = _search(partial(errors, shapes[0]), [_OFFSET] * len(COSTS))
+    best = min(shapes, key=mean_error)
+    if best is not shapes[0]:
+        point = _search(partial(errors, best), point)
+    return Fit(_with_costs(best, guess, point), len(timed), mean_error(best))
 
 
 def predict(profile: Profile, rows: list[Row]) -> list[Times]:
     """The times of requests that are sent straight to one engine."""
     clock = Clock()
-    engine = ModelledEngine(profile, "priority", clock)
+    engine = ModelledEngine(profile, "priority", clock, flush_s=_RARELY_S)
     watches = [_Stopwatch(clock, row.arrival_s) for row in rows]
 
     def send(row: Row, watch: _Stopwatch) -> None:
@@ -142,6 +135,21 @@ class _Stopwatch:
         raise AssertionError("an engine without faults gives no error")
 
 
+def _search(errors: Callable[[Iterable[float]], list[float]], start: list[float]) -> list[float]:
+    found = least_squares(
+        errors,
+        start,
+        bounds=(_OFFSET - _REACH, _OFFSET + _REACH),
+        diff_step=[_PROBE] * len(start),
+        loss="soft_l1",
+        f_scale=_OUTLIER,
+        ftol=1e-3,
+        xtol=1e-4,
+        max_nfev=40,
+    )
+    return list(found.x)
+
+
 def _first_guess(timed: list[tuple[Row, Times]]) -> list[float]:
     """The quickest answers show the bare step, and the quickest prompts the cost of a token."""
     gaps_s = sorted(
@@ -153,19 +161,24 @@ def _first_guess(timed: list[tuple[Row, Times]]) -> list[float]:
     return [step_s / 2, token_s, token_s / 1000, token_s / 2]
 
 
-def _with_costs(shape: Profile, guess: list[float], point: Sequence[float]) -> Profile:
+def _with_costs(shape: Profile, guess: list[float], point: Iterable[float]) -> Profile:
     costs = (float(f"{cost * math.exp(x - _OFFSET):.4g}") for cost, x in zip(guess, point, strict=True))
     return structs.replace(shape, **dict(zip(COSTS, costs, strict=True)))
 
 
 def _log_errors(profile: Profile, episode: Episode) -> list[float]:
     errors = []
-    for (_, seen), modelled in zip(episode, predict(profile, [row for row, _ in episode]), strict=True):
+    for (row, seen), modelled in zip(episode, predict(profile, [row for row, _ in episode]), strict=True):
         if seen is None:
             continue
         pairs = [(modelled.end_s, seen.end_s)]
         if seen.first_token_s is not None and modelled.first_token_s is not None:
-            first_pair = (modelled.first_token_s, seen.first_token_s)
-            pairs = [first_pair, (modelled.end_s - modelled.first_token_s, seen.end_s - seen.first_token_s)]
+            answer_s = seen.end_s - seen.first_token_s
+            # A quick first token is a step or two early or late by chance, which must not count as an error.
+            grace_s = PACE_GRACE_TOKENS * answer_s / row.tokens_per_sequence
+            pairs = [
+                (modelled.first_token_s + grace_s, seen.first_token_s + grace_s),
+                (modelled.end_s - modelled.first_token_s, answer_s),
+            ]
         errors += [math.log(max(ours, _LEAST_S) / max(theirs, _LEAST_S)) for ours, theirs in pairs]
     return errors

@@ -26,11 +26,11 @@ tbody th { text-align: left; font-weight: normal }
 
 
 def render_page(runs: list[Run], setting: str, curves: list[list[Summary]]) -> str:
-    points = "Each point is a run at another load." if curves else "Each point is a twentieth of the run."
+    points = "Each point is a run at another load." if curves else "Each point is 5% of the run."
     parts = [
         _section(
             "Goodput against offered load",
-            f"Good tokens are those of answers in time. {points}",
+            f"Tokens of answers in time. {points}",
             charts.goodput(runs, curves),
         ),
         _section("The queue over time", "In the gateway, and inside the engines.", charts.queue(runs)),

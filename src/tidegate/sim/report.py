@@ -30,7 +30,7 @@ class TenantSummary(Struct):
 class Summary(Struct, kw_only=True):
     name: str
     requests: int  # every row; the other figures leave out a warm-up
-    seconds: float
+    seconds: float  # that good requests and tokens are divided by
     offered_requests_s: float
     offered_tokens_s: float
     good_requests_s: float
@@ -68,7 +68,8 @@ def offered_tokens(result: Result) -> int:
 
 def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summary:
     scored = [result for result in results if result.row.arrival_s >= warm_up_s]
-    seconds = _window_end_s(scored) - warm_up_s or 1.0
+    arriving_s = max(result.row.arrival_s for result in scored) - warm_up_s
+    seconds = max(arriving_s, _serving_s(scored, warm_up_s)) or 1.0
     completed = [result for result in scored if result.outcome is Outcome.COMPLETED]
     refused = [result for result in scored if result.outcome is Outcome.REFUSED]
     good = sum(result.in_time for result in scored)
@@ -80,8 +81,8 @@ def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summa
         name=name,
         requests=len(results),
         seconds=round(seconds, 3),
-        offered_requests_s=_ratio(len(scored), seconds),
-        offered_tokens_s=_ratio(sum(map(offered_tokens, scored)), seconds),
+        offered_requests_s=_ratio(len(scored), arriving_s or seconds),
+        offered_tokens_s=_ratio(sum(map(offered_tokens, scored)), arriving_s or seconds),
         good_requests_s=_ratio(good, seconds),
         good_tokens_s=_ratio(sum(map(good_tokens, scored)), seconds),
         in_time=_share_in_time(scored),
@@ -102,15 +103,13 @@ def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summa
     )
 
 
-def _window_end_s(results: list[Result]) -> float:
-    """The last arrival. A backlog or a burst that is served later counts the time that this took."""
+def _serving_s(results: list[Result], from_s: float) -> float:
+    """A backlog takes until its last good request starts, and a burst as long as its typical answer."""
     good = [result for result in results if result.in_time]
-    ends_s = [result.row.arrival_s + result.end_s for result in good]
-    return max(
-        max(result.row.arrival_s for result in results),
-        max((result.row.arrival_s + result.started_s for result in good), default=0.0),
-        median(ends_s or [0.0]),
-    )
+    if not good:
+        return 0.0
+    last_start_s = max(result.row.arrival_s + result.started_s for result in good)
+    return max(last_start_s - from_s, median(result.end_s for result in good))
 
 
 def _ratio(part: float, whole: float) -> float:

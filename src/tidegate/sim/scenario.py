@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from msgspec import structs
@@ -37,13 +37,13 @@ class Scenario:
     def engine_specs(self, settings: Settings) -> list[EngineSpec]:
         """The engines that the configuration names come first. Further ones are like them, in turn."""
         named = named_engines(self.config, settings)
-        copies = (
-            (f"engine-{index}", role, service)
-            for index, (_, role, service) in zip(count(len(named)), cycle(named or [("", "plain", None)]))
-        )
-        engines = [*named, *islice(copies, self.engines)][: self.engines]
+        kinds = named or [("", "plain", None)]
         specs = []
-        for (name, role, service), profile in zip(engines, cycle(self.profiles)):
+        for index, (name, role, service), profile in zip(
+            range(self.engines), cycle(kinds), cycle(self.profiles)
+        ):
+            if index >= len(named):
+                name = f"{name}#{index}"
             if role == "decode":  # it is handed the prompt's KV
                 profile = structs.replace(profile, prefill_token_s=0.0)
             specs.append(EngineSpec(name, role, service, with_engine_flags(profile, self.config)))

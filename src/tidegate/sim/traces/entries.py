@@ -13,10 +13,11 @@ TimeUnit = Literal["s", "ms", "days"]
 Tokens = Annotated[int, Meta(ge=0, le=10**8)]
 
 # By a field's name in lower case, without spaces or punctuation.
-_TIME_UNITS: dict[str, TimeUnit | None] = {
+_SUFFIXES: dict[str, TimeUnit | None] = {"": None, "utc": None, "s": "s", "seconds": "s", "ms": "ms"}
+_TIME_UNITS = {
     name + suffix: unit
     for name in ("timestamp", "time", "arrival", "arrivaltime", "datetime")
-    for suffix, unit in {"": None, "utc": None, "s": "s", "seconds": "s", "ms": "ms"}.items()  # type: ignore[misc]
+    for suffix, unit in _SUFFIXES.items()
 }
 _FIELDS = {
     **dict.fromkeys(_TIME_UNITS, "time"),

@@ -16,7 +16,7 @@ _columns = lru_cache(maxsize=16)(Columns)
 
 def read_entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
     for number, line in lines:
-        if not line.strip():
+        if not line.strip() or line.startswith("#"):
             continue
         try:
             record = msgspec.json.decode(line, type=dict[str, Any])

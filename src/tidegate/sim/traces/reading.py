@@ -57,8 +57,9 @@ def _entries(lines: Iterator[tuple[int, str]]) -> Iterable[Entry]:
     first = next(dropwhile(lambda numbered: not numbered[1].strip(), lines), None)
     if first is None:
         return ()
-    reader = json_lines if first[1].lstrip().startswith(("{", "[")) else tables
-    return reader.read_entries(chain([first], lines))
+    head = [first, *islice(lines, 1)]  # the first may be a comment
+    is_json = any(line.lstrip().startswith("{") for _, line in head) or first[1].startswith("[{")
+    return (json_lines.read_entries if is_json else tables.read_entries)(chain(head, lines))
 
 
 def _in_order(entries: list[Entry], stamps_us: list[int]) -> list[Row]:

@@ -27,11 +27,11 @@ class StampFormat(NamedTuple):
 
 
 def to_microseconds(entries: list[Entry], given: StampFormat) -> list[int]:
-    numeric = _is_number(entries[0])
+    numeric = 2 * sum(map(_is_number, entries)) > len(entries)
     for entry in entries:
         if _is_number(entry) != numeric:
             like = "a number" if numeric else "a date"
-            raise LineError(entry.line, f"the time {entry.stamp!r:.60} is not {like}, as the first is")
+            raise LineError(entry.line, f"the time {entry.stamp!r:.60} is not {like}, as the others are")
     stamps_us = _from_numbers(entries, given.unit) if numeric else _from_dates(entries, given.date_order)
     middle_us = sorted(stamps_us)[len(stamps_us) // 2]
     for entry, stamp_us in zip(entries, stamps_us, strict=True):
