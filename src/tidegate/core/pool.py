@@ -28,6 +28,7 @@ class Pool:
     members: dict[Engine, None] = field(default_factory=dict)
     open: list[Engine] = field(default_factory=list)
     closed: dict[Engine, str] = field(default_factory=dict)  # with the cap or hold that closed it
+    last_cause: str = ""
     _positions: dict[Engine, int] = field(default_factory=dict)
 
     def accepts(self, engine: Engine) -> bool:
@@ -54,7 +55,7 @@ class Pool:
         engine.pools.remove(self)
 
     def close(self, engine: Engine, cause: str) -> None:
-        self.closed[engine] = cause
+        self.closed[engine] = self.last_cause = cause
         position = self._positions.pop(engine, None)
         if position is not None and (last := self.open.pop()) is not engine:
             self.open[position] = last

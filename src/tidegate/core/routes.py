@@ -58,7 +58,8 @@ class Route:
     def held_by(self) -> tuple[str, ...]:
         """The caps and holds that keep its engines closed."""
         causes = (cause for pool in self.pools for cause in islice(pool.closed.values(), CAUSES_SAMPLED))
-        return tuple(dict.fromkeys(causes))
+        # A wait ends on a tick or a report, which has just reopened them.
+        return tuple(dict.fromkeys([*causes] or [pool.last_cause for pool in self.pools if pool.last_cause]))
 
     def place(self, request: Request, may_wait: bool, now: float) -> Placement | None:
         """Ask each bucket's policy in turn, and then take any engine that passes."""
