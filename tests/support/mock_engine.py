@@ -14,6 +14,7 @@ import contextlib
 import itertools
 import json
 import math
+import socket
 import ssl
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
@@ -135,9 +136,16 @@ class MockEngine:
             app, handler_cancellation=True, access_log=None, keepalive_timeout=self.keep_alive_s
         )
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls, backlog=1024).start()
-        self.port = self._runner.addresses[0][1]
+        self._listener = socket.create_server(("127.0.0.1", self.port))
+        self.port = self._listener.getsockname()[1]
+        await web.SockSite(self._runner, self._listener, ssl_context=self.tls, backlog=1024).start()
         return self
+
+    def stop_accepting(self):
+        """New connections hang, as to a host that has gone. Open ones go on."""
+        asyncio.get_running_loop().remove_reader(self._listener)
+        self._listener.listen(0)
+        socket.create_connection(("127.0.0.1", self.port)).close()  # it fills the backlog
 
     async def stop(self):
         """As if killed: every connection is cut."""

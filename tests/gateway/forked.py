@@ -1,0 +1,39 @@
+"""Runs `tidegate serve` in a process forked from one that has made its imports.
+
+The imports take several times as long as most of these tests do.
+"""
+
+import multiprocessing
+import os
+import sys
+from contextlib import contextmanager
+
+from tests.support.gateway import Server, free_port
+from tidegate.cli.main import main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["pytest", __name__, "tidegate.cli.serve", "tidegate.gateway.server"])
+
+
+def _serve(words, log_path):
+    with log_path.open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    sys.exit(main(["serve", *words]))
+
+
+@contextmanager
+def forked_gateway(words, log_path):
+    """A traceback in its output fails the test."""
+    port = free_port()
+    log_path.touch()
+    process = _CONTEXT.Process(target=_serve, args=([*map(str, words), "--port", str(port)], log_path))
+    process.start()
+    server = Server(process, port, log_path)
+    try:
+        yield server
+        assert "Traceback" not in server.log()
+    finally:
+        print(server.log()[-5000:])
+        process.kill()
+        process.join()
