@@ -75,10 +75,13 @@ class Exchange:
         assert flight is not None
         workers = self.gateway.registry.workers
         self.started_s, self._worker = monotonic(), workers[flight.engine.name]
-        if first_half is None:
-            self.call_engine({})
-        else:
-            self.prefill = PrefillCall(self, first_half, workers[first_half.engine.name])
+        try:
+            if first_half is None:
+                self.call_engine({})
+            else:
+                self.prefill = PrefillCall(self, first_half, workers[first_half.engine.name])
+        except ApiError as error:  # its body cannot be edited; whoever freed its slot must not hear of that
+            self.gateway.loop.call_soon(self.on_error, error)
 
     def call_engine(self, pairing: Changes) -> None:
         gateway, config, worker = self.gateway, self.gateway.config, self._worker

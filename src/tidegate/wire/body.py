@@ -13,6 +13,7 @@ from tidegate.wire.errors import ApiError
 Buffer = bytes | bytearray | memoryview
 Spans = dict[str, tuple[int, int]]
 ABSENT = Raw()
+MAX_FIELDS = 256  # at the top of a body that is taken apart, where each costs a search
 INT32 = Meta(ge=-(2**31) + 1, le=2**31 - 1)
 
 # They name hosts that an engine will contact, so a client's own are dropped.
@@ -93,7 +94,7 @@ def outline(api: Api, body: bytes) -> tuple[Fields, Spans]:
     """The fields of a large body without its prompts, and where each top-level value lies in it."""
     fields = read_fields(api, body)
     spans: Spans = {}
-    for name, value in _decode_top_level(body).items() if api.is_json else ():
+    for name, value in _top_level(body).items() if api.is_json else ():
         start = body.find(value)  # any place that holds the same bytes will do
         spans[name] = (start, start + len(value))
         if isinstance(getattr(fields, name, None), Raw):
@@ -105,7 +106,7 @@ def edit(body: Buffer, changes: Mapping[str, bytes | None], spans: Spans | None 
     """Set or remove top-level fields. The order and every other value's bytes are kept."""
     values: dict[str, Buffer | None]
     if spans is None:
-        values = {name: memoryview(value) for name, value in _decode_top_level(body).items()}
+        values = {name: memoryview(value) for name, value in _top_level(body).items()}
     else:
         values = {name: memoryview(body)[start:end] for name, (start, end) in spans.items()}
     values.update(changes)
@@ -115,3 +116,14 @@ def edit(body: Buffer, changes: Mapping[str, bytes | None], spans: Spans | None 
             pieces += (b"%b%b:" % (b"," if pieces else b"{", msgspec.json.encode(name)), value)
     pieces.append(b"}" if pieces else b"{}")
     return pieces
+
+
+def _top_level(body: Buffer) -> dict[str, Raw]:
+    """It can fail where `read_fields` did not: it decodes every name, and runs deeper in the stack."""
+    try:
+        values = _decode_top_level(body)
+    except (ValueError, RecursionError) as error:
+        raise invalid_json(error) from None
+    if len(values) > MAX_FIELDS:
+        raise ApiError(400, f"The body has {len(values)} top-level fields; the limit is {MAX_FIELDS}.")
+    return values
