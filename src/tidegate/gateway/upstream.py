@@ -169,7 +169,10 @@ class EngineConnection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
-        self._status = status if status >= 200 else 0
+        if status >= 200:
+            self._status = status
+        else:
+            self._headers = {}  # an interim answer's are not the final one's
 
     def on_message_complete(self) -> None:
         self._complete, self._reusable = bool(self._status), self._parser.should_keep_alive()
