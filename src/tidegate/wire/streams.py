@@ -26,6 +26,7 @@ class EventStream:
     __slots__ = (
         "_api",
         "_end",
+        "_has_totals",
         "_hides_usage",
         "_last",
         "_partial",
@@ -43,6 +44,7 @@ class EventStream:
         self._hides_usage = hides_usage  # we asked for it, and the client did not
         self._partial = bytearray()
         self._last = b""
+        self._has_totals = False  # the usage that follows the last choice has come
         self.has_data = False  # more than comments has come
         self.started = False  # the first token has come
         self.tokens = 0  # in the events that `feed` last returned
@@ -59,7 +61,9 @@ class EventStream:
     def is_whole(self) -> bool:
         """Asked once the body has ended. Some servers send no `[DONE]` after their last choice."""
         markers = self._api.end_markers
-        return not markers or any(marker in self._last for marker in (*markers, *_LAST_CHOICE))
+        if not markers or self._has_totals:
+            return True
+        return any(marker in self._last for marker in (*markers, *_LAST_CHOICE))
 
     def feed(self, data: bytes) -> bytes:
         """Return the events that these bytes complete."""
@@ -111,6 +115,7 @@ class EventStream:
             return True
         self.usage = answer.token_usage(self.usage)
         if answer.usage is not None and bytes(answer.choices) == b"[]":
+            self._has_totals = self.started
             return not self._hides_usage
         if self.answer_id is None and isinstance(answer.inner.id, str):
             self.answer_id = answer.inner.id
