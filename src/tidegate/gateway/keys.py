@@ -32,7 +32,8 @@ class Keyring:
         self._shared_digest = _stored_digest(config.api_key) if config.api_key else None
         self._admin_digest = _stored_digest(config.admin_key) if config.admin_key else None
         # Beside tenants with keys, the shared key is one more tenant and can claim to be no other.
-        self._default = self._by_name.get("default") or self._caller("default", TenantConfig())
+        default = self._by_name.get("default") or self._caller("default", TenantConfig())
+        self._default = default._replace(has_own_key=True)
         self.guards_clients = bool(self._by_digest or self._shared_digest)
 
     def identify(self, headers: Headers, address: str) -> Caller:
