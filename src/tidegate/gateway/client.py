@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 import httptools
 
-from tidegate.gateway.messages import STATUS_LINES, HttpRequest, Reply, Responder, error_reply, header_lines
+from tidegate.gateway.messages import STATUS_LINES, HttpRequest, Reply, Responder, header_lines
 from tidegate.gateway.turns import SMALL_BODY_BYTES
+from tidegate.wire.apis import CHAT, QUEUED
 from tidegate.wire.errors import ApiError
 
 if TYPE_CHECKING:
@@ -96,6 +97,14 @@ class ClientConnection(asyncio.Protocol):
             self._reject(ApiError(408, f"The request did not arrive within {seconds:g} s."))
         else:
             self.transport.abort()
+
+    def close_with(self, error: ApiError) -> None:
+        """Whatever is still owed an answer gets this one."""
+        if self.responder is not None:
+            self.responder.on_error(error)
+        elif self._in_head or self._in_body:
+            self._reject(error)
+        self.transport.close()
 
     # The parser calls these.
 
@@ -192,7 +201,7 @@ class ClientConnection(asyncio.Protocol):
         self.deadline_s = monotonic() + self.gateway.config.client_timeout_secs
         self.transport.write(last_bytes)
         if self._keep_alive:
-            if self._requests:
+            if self._requests or self._in_body:
                 self.gateway.loop.call_soon(self._resume)
         elif self._parser is None and self.transport.can_write_eof():
             self.deadline_s = monotonic() + LINGER_S
@@ -211,7 +220,8 @@ class ClientConnection(asyncio.Protocol):
         self._answering, self.deadline_s = True, math.inf
         if isinstance(request, ApiError):
             self._head_only = False
-            self.reply(error_reply(request))
+            unread = HttpRequest(b"", b"", self._target.partition(b"?")[0], self._headers, b"", self._address)
+            self.gateway.reject(self, unread, QUEUED.get(unread.path, CHAT), request)
         else:
             self._head_only = request.method == b"HEAD"
             self.gateway.handle(self, request)
@@ -234,7 +244,8 @@ class ClientConnection(asyncio.Protocol):
             if gateway.intake_is_full():
                 return self._reject(gateway.intake_refusal())
             self.transport.pause_reading()
-            gateway.turns.add(self._resume)
+            if not self._answering:  # or whole bodies would pile up behind that answer, uncounted
+                gateway.turns.add(self._resume)
 
     def _take_body(self) -> bytes | bytearray:
         body, self._body = self._body, b""

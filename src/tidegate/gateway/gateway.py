@@ -26,6 +26,8 @@ from tidegate.gateway.messages import HttpRequest, error_reply
 from tidegate.gateway.offload import Offload
 from tidegate.gateway.refusals import refusal_error
 from tidegate.gateway.reload import Reloader, tokenizer_paths
+from tidegate.gateway.status.census import CensusTaker
+from tidegate.gateway.status.history import History
 from tidegate.gateway.stored_answers import StoredAnswers
 from tidegate.gateway.telemetry import Telemetry
 from tidegate.gateway.turns import Turns
@@ -47,6 +49,7 @@ class Gateway:
         self.dispatcher = Dispatcher(core_settings(config), Random())
         self.registry = Registry(self.dispatcher, config, self.carry_out)
         self.telemetry = Telemetry(config)
+        self.history, self.census = History(self), CensusTaker(self)
         self.upstreams = Upstreams(self.loop)
         self.turns = Turns(self.loop)
         self.offload = Offload()
@@ -102,6 +105,8 @@ class Gateway:
         if not isinstance(error, ApiError):
             log.error("A request failed inside the gateway.", exc_info=error)
             error = ApiError(500, "The gateway failed on this request; its log has the details.")
+        elif error.status == 400 and http.headers.get(b"content-encoding", b"identity") != b"identity":
+            error = ApiError(415, "A compressed request body is not supported.")  # the cause of the 400
         if client.responder is not None:
             client.responder.on_error(error)
         else:

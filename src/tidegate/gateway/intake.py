@@ -33,7 +33,7 @@ _ID_PREFIX = secrets.token_hex(8)
 _serial = count()
 _OPTIONAL_HEADERS = frozenset(
     b"x-session-id x-sgl-routing-key x-tidegate-class x-tidegate-ttft-slo-ms x-tidegate-tpot-slo-ms "
-    b"x-sgl-ttft-slo-ms x-sgl-tps-slo content-encoding".split()
+    b"x-sgl-ttft-slo-ms x-sgl-tps-slo".split()
 )
 
 
@@ -106,8 +106,6 @@ def _describe(
 
 
 def _read_headers(request: Request, headers: dict[bytes, bytes], caller: Caller) -> None:
-    if headers.get(b"content-encoding", b"identity") != b"identity":
-        raise ApiError(415, "A compressed request body is not supported.")
     if session := headers.get(b"x-session-id") or headers.get(b"x-sgl-routing-key"):
         request.session = session.decode(errors="replace")
     traffic_class = headers.get(b"x-tidegate-class", b"interactive").strip().lower()

@@ -57,6 +57,7 @@ class RequestLogs:
             record = AccessRecord(
                 time.time(), request_id, header_text(http.path), error.status, outcome, error.reason
             )
+            record.traceparent = header_text(http.headers.get(b"traceparent", b"")) or None
             self._access.records.append(record)
 
     def on_end(self, exchange: Exchange, prompt_tokens: int, wait_s: float, now: float) -> None:

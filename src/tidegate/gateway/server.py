@@ -112,9 +112,7 @@ async def _drain(gateway: Gateway, hurry: asyncio.Event) -> None:
     gateway.dispatcher.refuse_waiters(monotonic())
     gateway.carry_out()
     for client in list(clients):
-        if client.responder is not None:
-            client.responder.on_error(refusal_error(Refusal(Reason.DRAINING, 1.0), 503))
-        client.transport.close()
+        client.close_with(refusal_error(Refusal(Reason.DRAINING, 1.0), 503))
     await _until(lambda: not clients, LAST_WORDS_S)
 
 
