@@ -38,10 +38,10 @@ class DecodePace:
         return self._throughput.value
 
     def target_gap_s(self, own_target_s: float | None, now: float) -> float | None:
-        """The gap to keep: the tightest recent target, unless the engine misses that even alone."""
-        if own_target_s is not None and (own_target_s <= self._target_s or now > self._target_until_s):
+        """The gap to keep for a request. Without a target that the engine can meet, that of the others."""
+        if own_target_s is not None and own_target_s > self._solo_gap_s:
             self._target_s, self._target_until_s = own_target_s, now + TARGET_MEMORY_S
-        if now > self._target_until_s or self._solo_gap_s > self._target_s:
+        if now > self._target_until_s or self._target_s <= self._solo_gap_s:
             return None
         return self._target_s * TARGET_MARGIN
 

@@ -12,7 +12,7 @@ from tidegate.core.request import Request
 from tidegate.core.snapshot import Snapshot
 
 PREFILL_HORIZON_S = 0.2  # a few steps: enough to keep an engine fed, too little to be a queue
-KV_FULL = 0.9  # above it nothing starts, so that a long prompt finds room about as soon as a short one
+KV_FULL = 0.93  # above it nothing starts, so that a long prompt finds room about as soon as a short one
 KV_CEILING = 0.98  # with the new prompt; running answers grow into the rest
 UNPROVEN_SEQUENCES = 32  # on trust; past it, at most twice what is seen to run
 BLIND_SLOWDOWN = 6  # with neither a target nor a view inside, answers may get this much slower

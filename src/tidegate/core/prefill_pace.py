@@ -21,6 +21,7 @@ PRIOR_TOKEN_S = 20e-6
 REQUEST_OVERHEAD_TOKENS = 32
 KEEP = 0.97  # about the last thirty samples
 LATENCY_MEMORY_S = 10.0
+LATENCY_GROWTH = 2.0  # so that one long prompt is not taken for distance
 BLIND_AFTER_S = 10.0
 BLIND_STEP = 1.05
 
@@ -31,6 +32,7 @@ class PrefillPace:
         self.pending_prompt_tokens = 0
         self.latency_s = 0.0  # the quickest recent first token
         self._latency_until_s = -math.inf
+        self._unqueued: Flight | None = None
         self._speed = Ratio(PRIOR_TOKEN_S)
         self._free_since_s = -math.inf
         self._sampled_s = -math.inf
@@ -47,6 +49,8 @@ class PrefillPace:
         return (uncached_tokens + REQUEST_OVERHEAD_TOKENS) * self._speed.value
 
     def on_start(self, flight: Flight) -> None:
+        if not self.pending:
+            self._unqueued = flight
         self.pending[flight] = None
         self.pending_prompt_tokens += flight.uncached_tokens
 
@@ -80,8 +84,10 @@ class PrefillPace:
         self._speed.add(seconds, work_before - self.pending_work_tokens, KEEP)
         self._free_since_s = self._sampled_s = now
         latency_s = now - flight.started_s
-        if latency_s <= self.latency_s or (now > self._latency_until_s and not self.pending):
-            self.latency_s, self._latency_until_s = latency_s, now + LATENCY_MEMORY_S
+        # Only a request that found no queue may raise it, or the queue would feed on its own delay.
+        if latency_s <= self.latency_s or (flight is self._unqueued and now > self._latency_until_s):
+            self.latency_s = min(latency_s, self.latency_s * LATENCY_GROWTH or math.inf)
+            self._latency_until_s = now + LATENCY_MEMORY_S
 
     def on_report(self, queueing: bool, now: float) -> None:
         """With no first tokens to learn from, the engine's own queue says which way the guess errs."""

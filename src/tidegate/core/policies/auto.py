@@ -41,10 +41,12 @@ class Auto(Policy):
         return (engine.prefill.pending_work_tokens + own_tokens) * (self.load(engine, request, now) + 1)
 
     def _should_wait(self, pool: Pool, holder: Engine, other: Engine, request: Request, now: float) -> bool:
-        if pool.closed.get(holder) not in _PASSING or not other.flights or not self.gate.settings.pacing:
+        if pool.closed.get(holder) not in _PASSING or not self.gate.settings.pacing:
             return False
         spare_s = request.start_by_s - request.arrival_s
         if now - request.arrival_s >= min(LONGEST_WAIT_S, spare_s * PATIENCE):
             return False
         lost_tokens = cached_tokens(holder, request) - cached_tokens(other, request)
-        return lost_tokens * other.prefill.token_s > WORTH_WAITING_S
+        if lost_tokens * other.prefill.token_s <= WORTH_WAITING_S:
+            return False
+        return all(engine.flights for engine in pool.open)  # an idle engine's time is free
