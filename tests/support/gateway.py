@@ -74,10 +74,10 @@ class Server:
 
 
 @contextmanager
-def running(*arguments, wait_for="/ready", port=None, env=None):
+def running(*arguments, wait_for="/ready", port=None, env=None, program=(sys.executable, "-m", "tidegate")):
     """`running("serve", "--worker-urls", url)`. A traceback in its output fails the test."""
     port = port or free_port()
-    command = [sys.executable, "-m", "tidegate", *map(str, arguments), "--port", str(port)]
+    command = [*program, *map(str, arguments), "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
         server = Server(process, port, Path(log.name))

@@ -1,0 +1,145 @@
+"""`tidegate serve MODEL`, with the real model as its child."""
+
+import asyncio
+import json
+import re
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.support.gateway import running, wait_until
+from tests.support.programs import require
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELLO = [
+    {"role": "system", "content": "You are a helpful assistant."},
+    {"role": "user", "content": "Hello! What can you do?"},
+]
+ENDLESS = {
+    "prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,",
+    "max_tokens": 4000,
+    "temperature": 0,
+    "stream": True,
+}
+
+
+def client_of(server, kind=openai.OpenAI):
+    return kind(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+def child_of(server):
+    (child,) = psutil.Process(server.process.pid).children()
+    return child
+
+
+def test_a_flood_gets_only_answers_and_refusals(tmp_path):
+    body = tmp_path / "body.json"
+    body.write_text(json.dumps({"messages": HELLO, "temperature": 0.7}))
+    # The short context ends each answer early, which keeps the test quick.
+    flags = ("--no-enable-prefix-caching", "--max-waiting-queue-length", 1, "--max-model-len", 64)
+    with running("serve", MODEL, *flags) as server:
+        command = [require("hey"), "-n", "1000", "-c", "50", "-t", "0", "-m", "POST", "-D", body]
+        command += [
+            "-T",
+            "application/json",
+            "-H",
+            "Authorization: Bearer x",
+            f"{server.url}/v1/chat/completions",
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as hey:
+            waiters = set()
+            while hey.poll() is None:
+                waiters.add(server.metric("tidegate_requests_waiting"))
+                time.sleep(0.05)
+            counts = dict(re.findall(r"\[(\d+)\]\s+(\d+) responses", hey.stdout.read()))
+        assert counts.keys() == {"200", "503"}
+        assert sum(map(int, counts.values())) == 1000
+        assert max(waiters) == 1
+        server.wait_until_idle()
+        assert server.call("/v1/chat/completions", {"messages": HELLO})[0] == 200
+        assert server.metric("tidegate_requests_rejected_total", reason="queue_full") == int(counts["503"])
+
+
+@pytest.fixture(scope="module")
+def two_slots():
+    with running(
+        "serve", MODEL, "--scheduling-policy=priority", "--max-num-seqs", 2, "--max-waiting-queue-length", 12
+    ) as server:
+        yield server
+
+
+def test_the_ready_line_has_a_command_that_works(two_slots):
+    command = wait_until(lambda: re.search(r"curl .*", two_slots.log()))[0]
+    answer = json.loads(subprocess.check_output(f"{command} -s", shell=True))
+    assert answer["choices"][0]["message"]["content"]
+
+
+async def test_calls_for_two_choices_get_two_each(two_slots):
+    async with client_of(two_slots, openai.AsyncOpenAI) as client:
+        model = (await client.models.list()).data[0].id
+        calls = (
+            client.chat.completions.create(model=model, messages=HELLO, n=2, max_tokens=4) for _ in range(7)
+        )
+        for answer in await asyncio.gather(*calls):
+            assert [choice.index for choice in answer.choices] == [0, 1]
+
+
+def test_an_urgent_latecomer_displaces_the_worst_waiter_and_goes_first(two_slots):
+    client, ended = client_of(two_slots), []
+
+    def ask(name, priority):
+        try:
+            client.completions.create(
+                model=MODEL, prompt="Hi", n=2, max_tokens=4, extra_body={"priority": priority}
+            )
+            ended.append(name)
+        except openai.InternalServerError as error:
+            ended.append((name, error.body["reason"]))
+
+    with ThreadPoolExecutor(7) as threads, client.completions.create(model=MODEL, n=2, **ENDLESS):
+        for name in range(6):
+            threads.submit(ask, name, 5)
+            wait_until(lambda name=name: two_slots.metric("tidegate_requests_waiting") == 2 * (name + 1))
+        threads.submit(ask, "urgent", -1)
+        wait_until(lambda: ended)
+    assert ended == [(5, "displaced"), "urgent", 0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b"{", 400, "JSON"),
+        ({"model": "absent", "messages": HELLO}, 404, "absent"),
+        ({"messages": "Hello"}, 400, "messages"),
+        ({"messages": HELLO, "temperature": "warm"}, 400, "temperature"),
+        ({"messages": [{"role": "user", "content": "word " * 20_000}]}, 400, "tokens"),
+    ],
+)
+def test_bad_input_gets_a_4xx_that_names_the_cause(two_slots, body, status, cause):
+    got_status, _, answer = two_slots.call("/v1/chat/completions", body)
+    assert got_status == status
+    assert cause in json.loads(answer)["error"]["message"]
+
+
+def test_the_child_is_restarted_and_does_not_outlive_its_parent():
+    with running("serve", MODEL, "--max-num-seqs", 1) as server, ThreadPoolExecutor() as threads:
+        stream = client_of(server).completions.create(model=MODEL, **ENDLESS)
+        waiter = threads.submit(server.call, "/v1/completions", {"prompt": "Hi", "max_tokens": 2})
+        wait_until(lambda: server.metric("tidegate_requests_waiting") == 1)
+        child_of(server).kill()
+        with pytest.raises(openai.APIError, match="engine"):
+            list(stream)
+        assert waiter.result()[0] == 200
+        child = child_of(server)
+        server.process.kill()
+        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_model_that_cannot_load_stops_the_server(tmp_path):
+    with running("serve", tmp_path, wait_for=None) as server:
+        assert server.process.wait(120) == 2
+        assert str(tmp_path) in server.log()
