@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 from random import Random
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import aiohttp
 
@@ -36,6 +37,9 @@ from tidegate.wire import apis
 from tidegate.wire.apis import Api
 from tidegate.wire.errors import ApiError
 
+if TYPE_CHECKING:
+    from tidegate.gateway.replicas import Rounds
+
 log = logging.getLogger("tidegate")
 SWEEP_S = 0.2  # one sweep over all connections is far cheaper than a timer for each
 MODELS_NAMED = 8
@@ -57,6 +61,7 @@ class Gateway:
         self.clients: set[ClientConnection] = set()
         self.intake_bytes = 0  # of bodies that are being received or measured
         self.stopping = False
+        self.rounds: Rounds | None = None  # with a shared store
         self._tick: asyncio.TimerHandle | None = None
         self._adopt(config, Keyring(config))
         self._sweep()
@@ -67,6 +72,8 @@ class Gateway:
         self.registry.configure(config)
         self._adopt(config, keyring)
         self.telemetry.configure(config)
+        if self.rounds is not None:
+            self.rounds.configure(config)
         self.dispatcher.configure(settings, monotonic())
         self.carry_out()
 
@@ -143,6 +150,8 @@ class Gateway:
         return (own.tokenizer_path if own else None) or self.config.tokenizer_path
 
     def is_ready(self) -> bool:
+        if self.rounds is not None and not self.rounds.warm:
+            return False
         fleet = self.dispatcher.fleet
         return any(fleet.widest_route(model).has_engine() for model in fleet.models)
 

@@ -51,6 +51,11 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
     tasks: list[asyncio.Task[None]] = []
     try:
         await check_tokenizers(gateway, config)
+        if config.shared_state is not None:
+            from tidegate.gateway.replicas import Rounds  # a lone gateway does without the store's client
+
+            gateway.rounds = Rounds(gateway, config.shared_state)
+            tasks.append(asyncio.create_task(gateway.rounds.run()))
         base_url = await _listen(gateway, config)
         await gateway.registry.start()
         tasks.append(asyncio.create_task(_announce(gateway, base_url)))

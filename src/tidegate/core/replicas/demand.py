@@ -44,35 +44,24 @@ def waiting_level(lines: list[Line]) -> Level | None:
     return min((line.head.level for line in lines if line.held_by not in _NOT_ABOUT_LOAD), default=None)
 
 
-def for_cap(lines: list[Line], cap: int, used: int, now: float) -> Demand | None:
+def for_cap(lines: list[Line], cap: int, used: int) -> Demand | None:
     """A bucket's requests need a share of its own cap, and of every larger one."""
-    return _merged(
-        Demand(line.head.level, now - line.head.arrival_s, 1, _startable(line, used))
-        for line in lines
-        if line.cap is not None and line.cap <= cap
-    )
+    return _merged(_demand(line, used, 1) for line in lines if line.cap is not None and line.cap <= cap)
 
 
-def for_slots(lines: list[Line], used_requests: int, now: float) -> Demand | None:
-    return _merged(
-        Demand(
-            line.head.level,
-            now - line.head.arrival_s,
-            line.head.sequences,
-            _startable(line, used_requests) * line.head.sequences,
-        )
-        for line in lines
-    )
+def for_slots(lines: list[Line], used_requests: int) -> Demand | None:
+    return _merged(_demand(line, used_requests, line.head.sequences) for line in lines)
 
 
-def _startable(line: Line, used_requests: int) -> int:
-    return line.requests if line.cap is None else min(line.requests, max(0, line.cap - used_requests))
+def _demand(line: Line, used_requests: int, size: int) -> Demand:
+    startable = line.requests if line.cap is None else min(line.requests, max(0, line.cap - used_requests))
+    return Demand(line.head.level, line.head.arrival_s, size, size * startable)
 
 
 def _merged(demands: Iterator[Demand]) -> Demand | None:
-    in_turn = sorted(demands, key=lambda demand: (demand.level, -demand.waited_s))
+    in_turn = sorted(demands, key=lambda demand: (demand.level, demand.since_s))
     if not in_turn:
         return None
     first = in_turn[0]
     amount = sum(demand.amount for demand in in_turn if demand.level == first.level)
-    return Demand(first.level, first.waited_s, first.least, amount)
+    return Demand(first.level, first.since_s, first.least, amount)

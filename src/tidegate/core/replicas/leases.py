@@ -55,7 +55,7 @@ def divide(cap: int, claims: Mapping[str, Claim]) -> dict[str, int]:
     """Replicas with waiters come first, level by level; then what the rest use; then the spare, evenly."""
     shares = dict.fromkeys(claims, 0)
     demands = {name: claim.demand for name, claim in claims.items() if claim.demand is not None}
-    in_turn = sorted(demands, key=lambda name: (demands[name].level, -demands[name].waited_s, name))
+    in_turn = sorted(demands, key=lambda name: (demands[name].level, demands[name].since_s, name))
     for _, group in groupby(in_turn, key=lambda name: demands[name].level):
         equals = list(group)
         # An even split might be too small for every one of them.

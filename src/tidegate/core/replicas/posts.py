@@ -11,7 +11,7 @@ class Demand(Struct, array_like=True):
     """The waiters of the best level that want one limit."""
 
     level: Level
-    waited_s: float  # of the one whose turn it is
+    since_s: float  # the arrival of the one whose turn it is; in a post, by the wall clock
     least: int  # what that one needs, at once
     amount: int  # what all of them need
 

@@ -12,7 +12,7 @@ from tidegate.core.engine import Engine
 from tidegate.core.gate import group_limits
 from tidegate.core.quotas import Quota
 from tidegate.core.replicas import demand
-from tidegate.core.replicas.leases import POST_LIFE_S, Lease
+from tidegate.core.replicas.leases import LEASE_S, POST_LIFE_S, Lease
 from tidegate.core.replicas.posts import Claim, Demand, Post, Start
 from tidegate.core.replicas.sharing import Sharing, known_slots
 from tidegate.core.replicas.tenants import SharedQuota
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tidegate.core.dispatcher import Dispatcher
 
 FAILURES_TO_LOSE = 2  # a process that was paused sees one timeout, though the store is well
-REUNION_S = 2.0  # for the known peers to find a store that is back
+REUNION_S = LEASE_S  # for the known peers to find a store that is back, or else lose their leases
 GRANT_WAIT_S = 0.5  # where nothing else may wait; a grant takes three rounds or so
 LONGEST_PARKING_S = POST_LIFE_S + REUNION_S  # outlasts a dead peer's claim
 PROMPT_ROUNDS = 25  # a peer that lags by more is taken to be stuck
@@ -33,11 +33,12 @@ MAX_STARTS, MAX_START_BLOCKS = 256, 256
 
 
 class Replica:
-    def __init__(self, name: str, dispatcher: Dispatcher) -> None:
+    def __init__(self, name: str, dispatcher: Dispatcher, epoch_s: float = 0.0) -> None:
+        """`epoch_s` turns `now` into wall-clock time, which orders the replicas' waiters and nothing else."""
         self.name = name
         self.peers: dict[str, Post] = {}  # as last heard
         self.alone = False  # the store is lost
-        self._dispatcher = dispatcher
+        self._dispatcher, self._epoch_s = dispatcher, epoch_s
         self._engines: dict[str, Sharing] = {}
         self._tenants: dict[str, SharedQuota] = {}
         self._leases: dict[str, Lease] = {}  # those of the last post
@@ -97,8 +98,10 @@ class Replica:
         self._sent_s = now
         lines = demand.lines_by_engine(self._dispatcher.queue)
         claims, self._leases = {}, {}
-        for key, lease, used, wanted in self._limits(lines, now):
+        for key, lease, used, wanted in self._limits(lines):
             self._leases[key] = lease
+            if wanted is not None:
+                wanted.since_s += self._epoch_s
             if self.alone:
                 lease.go_alone(len(self.peers) + 1)
                 claims[key] = lease.claim_exactly(lease.share, used, wanted)
@@ -173,7 +176,7 @@ class Replica:
                 starts.append(Start(self._serial, name, age_s, *sizes, request.block_tokens, blocks))
 
     def _limits(
-        self, lines: dict[Engine, list[demand.Line]], now: float
+        self, lines: dict[Engine, list[demand.Line]]
     ) -> Iterator[tuple[str, Lease, int, Demand | None]]:
         """Each limit's name in the store, its lease, what is used of it and what is wanted."""
         for name, sharing in self._engines.items():
@@ -184,18 +187,18 @@ class Replica:
                     f"cap {rank} {name}",
                     lease,
                     requests,
-                    demand.for_cap(own_lines, lease.cap, requests, now),
+                    demand.for_cap(own_lines, lease.cap, requests),
                 )
             if (slots := sharing.slots) is not None:
                 yield (
                     f"slots {name}",
                     slots,
                     sharing.own_sequences,
-                    demand.for_slots(own_lines, requests, now),
+                    demand.for_slots(own_lines, requests),
                 )
         for name, shared in self._tenants.items():
             if shared.lease is not None:
-                yield f"tenant {name}", shared.lease, shared.quota.requests, shared.demand(now)
+                yield f"tenant {name}", shared.lease, shared.quota.requests, shared.demand()
 
     def _claims(self, key: str) -> dict[str, Claim]:
         return {name: post.claims[key] for name, post in self.peers.items() if key in post.claims}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # A replica sees its own requests end first, and would refill every place. It yields once it has this
 # much more than a peer that waits; any closer, and they would spend their time on taking turns.
-LEAD_FACTOR, LEAD_SEQUENCES = 1.25, 2
+LEAD_FACTOR, LEAD_SEQUENCES = 2, 2
 _PEER = Tenant(name="")
 
 

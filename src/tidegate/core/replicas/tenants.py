@@ -31,12 +31,12 @@ class SharedQuota:
     def has_room(self, now: float) -> bool:
         return self.lease is None or self.lease.covers(self.quota.requests + 1, now)
 
-    def demand(self, now: float) -> Demand | None:
+    def demand(self) -> Demand | None:
         self.parked = {request: serial for request, serial in self.parked.items() if request.stage is NEW}
         if not self.parked:
             return None
         # Priority does not count here, as a lone gateway admits a tenant's requests in their order.
-        return Demand((False, 0), now - next(iter(self.parked)).arrival_s, 1, len(self.parked))
+        return Demand((False, 0), next(iter(self.parked)).arrival_s, 1, len(self.parked))
 
     def spending(self, now: float) -> Spending:
         self.quota.leak(self.tenant, now)

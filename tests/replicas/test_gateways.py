@@ -1,0 +1,154 @@
+"""Two gateways on a real store. What counts is what the engine saw."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.replicas.support import PASSWORD, replicas, statuses, until_gauge, until_joined
+from tests.support.mock_engine import until
+from tidegate.core.replicas.leases import POST_LIFE_S
+
+CAP = 4
+
+
+async def test_one_cap_holds_across_replicas_and_moves_to_the_need(store, engine):
+    async with replicas(store.url, engine, max_inflight_requests=CAP) as (first, second):
+        await until_joined(first, second)
+        flood = await first.occupy(engine, CAP) + [first.ask() for _ in range(20)]
+        latecomer = await second.enqueue("latecomer")
+        while not latecomer.done():
+            engine.release(1)
+            await asyncio.sleep(0.1)
+        assert sum(task.done() for task in flood) < len(flood) / 2
+
+        engine.token_gap_s = 0.005
+        engine.release()
+        both = [gateway.ask(stream=True) for _ in range(60) for gateway in (first, second)]
+        assert set(await statuses([*flood, latecomer, *both])) == {200}
+        assert engine.peak == CAP
+
+        (key,) = store.client.keys()
+        assert key == b"tidegate:v1:replicas" and 0 < store.client.pttl(key) <= POST_LIFE_S * 1000
+
+
+async def test_where_nothing_may_wait_the_whole_cap_is_still_served(store, engine):
+    async with replicas(store.url, engine, max_inflight_requests=CAP, max_waiting_queue_length=0) as gateways:
+        await until_joined(*gateways)
+        await gateways[0].occupy(engine, CAP)
+        for gateway in gateways:
+            assert (await gateway.ask()).reason == "max_inflight_requests"
+
+
+async def test_tenants_limits_count_every_replica_and_follow_a_reload(store, engine):
+    tenants = {"few": {"max_concurrent_requests": 3}, "frugal": {"tokens_per_minute": 1000}}
+    few, frugal = ({"x-tenant-id": name} for name in tenants)
+    async with replicas(store.url, engine, tenants=tenants) as (first, second):
+        await until_joined(first, second)
+        assert (await first.ask("word " * 4000, headers=frugal)).status == 200
+
+        async def is_refused():
+            return (await second.ask(headers=frugal)).reason == "tenant_tokens"
+
+        await until(is_refused)
+        assert engine.completed < 20  # on its own count, it would have served twice as many
+
+        for cap in (3, 5):
+            config = json.loads(first.config_path.read_text())
+            config["tenants"]["few"]["max_concurrent_requests"] = cap
+            for gateway in (first, second):
+                await gateway.reload(config)
+            engine.hold()
+            burst = [gateway.ask(headers=few) for _ in range(6) for gateway in (first, second)]
+            await until(lambda: engine.running + sum(task.done() for task in burst) == 12)  # noqa: B023
+            engine.release()
+            assert sorted(await statuses(burst)) == [200] * cap + [429] * (12 - cap)
+
+
+@pytest.mark.parametrize(("ending", "limit_s"), [(signal.SIGKILL, 10), (signal.SIGTERM, POST_LIFE_S - 1)])
+async def test_the_slots_of_a_replica_that_ends_return(store, engine, ending, limit_s):
+    async with replicas(store.url, engine, max_inflight_requests=CAP, shutdown_drain_secs=0) as (
+        first,
+        second,
+    ):
+        await until_joined(first, second)
+        await first.occupy(engine, CAP)
+        for _ in range(CAP):
+            await second.enqueue()
+        first.server.process.send_signal(ending)
+        await until(lambda: len(engine.requests) == 2 * CAP and engine.running == CAP, limit_s)
+        assert engine.peak == CAP
+        await until_joined(second)
+
+
+async def test_a_paused_replica_does_not_use_its_expired_lease(store, engine):
+    async with replicas(store.url, engine, max_inflight_requests=CAP) as (first, second):
+        await until_joined(first, second)
+        first.server.process.send_signal(signal.SIGSTOP)
+        late = [first.ask() for _ in range(CAP)]
+        occupants = await second.occupy(engine, CAP)
+        first.server.process.send_signal(signal.SIGCONT)
+        await first.until_waiting(CAP)
+        await until_joined(first, second)
+        engine.release()
+        assert set(await statuses(late + occupants)) == {200}
+        assert engine.peak == CAP
+
+
+async def test_losing_the_store_divides_the_cap_and_fails_no_request(store, engine):
+    def hang():
+        store.process.send_signal(signal.SIGSTOP)
+
+    def resume():
+        store.process.send_signal(signal.SIGCONT)
+
+    async def keep_asking(gateway, stop):
+        while not stop.is_set():
+            assert (await gateway.ask(stream=True, headers={"x-tenant-id": "t"})).is_whole_stream
+
+    tenants, engine.token_gap_s = {"t": {"max_concurrent_requests": 12}}, 0.005
+    async with replicas(store.url, engine, max_inflight_requests=CAP, tenants=tenants) as gateways:
+        await until_joined(*gateways)
+        for lose, restore in ((store.stop, store.start), (hang, resume)):
+            stop = asyncio.Event()
+            clients = asyncio.gather(*(keep_asking(gateway, stop) for gateway in gateways * 3))
+            await until(lambda: engine.running == CAP)
+            lose()
+            await until_gauge(gateways, "tidegate_shared_state_up", 0)
+            stop.set()
+            await clients
+
+            engine.hold()
+            held = [gateways[0].ask() for _ in range(CAP)]
+            await gateways[0].until_waiting(CAP // 2)
+            await until(lambda: engine.running == CAP // 2)
+            await asyncio.to_thread(restore)
+            await until(lambda: engine.running == CAP)
+            await until_joined(*gateways)
+            engine.release()
+            assert set(await statuses(held)) == {200}
+
+
+async def test_a_gateway_starts_without_its_store_and_joins_later(absent_store, engine):
+    async with replicas(absent_store.url, engine, count=1, max_inflight_requests=CAP) as (gateway,):
+        await gateway.occupy(engine, CAP)
+        assert "The shared store is lost (ConnectionError)" in gateway.server.log()
+        await asyncio.to_thread(absent_store.start)
+        await until_joined(gateway)
+
+
+async def test_a_wrong_password_is_named_and_not_shown(store, engine):
+    async with replicas(store.url.replace(PASSWORD, PASSWORD + "2"), engine, count=1) as (gateway,):
+        assert (await gateway.ask()).status == 200
+        assert "AuthenticationError" in gateway.server.log()
+
+
+def test_a_bad_url_is_refused_without_its_password():
+    url = f"redis://127.0.0.1:{PASSWORD}/x@127.0.0.1"
+    flags = ["--worker-urls", "http://127.0.0.1:1", "--port", "0", "--shared-state", url]
+    done = subprocess.run([sys.executable, "-m", "tidegate", "serve", *flags], capture_output=True, text=True)
+    assert done.returncode and "shared_state: the URL has a bad port" in done.stderr
+    assert PASSWORD not in done.stdout + done.stderr

@@ -1,0 +1,117 @@
+"""Replicas' real cores in virtual time, around a board in memory and one engine that counts."""
+
+import heapq
+from collections import Counter
+from itertools import count
+from random import Random
+
+import msgspec
+
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.engine import Engine
+from tidegate.core.outcomes import Outcome
+from tidegate.core.replicas.leases import POST_LIFE_S
+from tidegate.core.replicas.posts import Post
+from tidegate.core.replicas.replica import Replica
+from tidegate.core.reports import EngineInfo, ModelCard
+from tidegate.core.request import RUNNING, Request
+from tidegate.core.settings import Tenant
+
+ANYONE = Tenant(name="anyone")
+
+
+class World:
+    def __init__(self, settings, replicas=2, seed=0, tenants=(), slots=None, engines=("e",), delay_s=0.002):
+        self.rng, self.now, self.delay_s = Random(seed), 0.0, delay_s
+        self.settings, self.tenants, self.engines = settings, tenants, engines
+        self.info = EngineInfo((ModelCard("m"),), slots)
+        self.board = {}
+        self.store_is_up = True
+        self.running, self.peak = Counter(), Counter()  # by what the engine sees
+        self._events, self._serials = [], count()
+        self.nodes = [Node(self, str(number)) for number in range(replicas)]
+        self.run(0.5)
+
+    def after(self, delay_s, action):
+        heapq.heappush(self._events, (self.now + delay_s, next(self._serials), action))
+
+    def run(self, seconds):
+        end_s = self.now + seconds
+        while self._events and self._events[0][0] <= end_s:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+        self.now = end_s
+
+    def swap(self, post):
+        self.board = {name: each for name, each in self.board.items() if each[0] >= self.now}
+        remembered = self.board.pop(post.replica, None) is not None
+        others = [msgspec.msgpack.decode(data, type=Post) for _, data in self.board.values()]
+        self.board[post.replica] = self.now + POST_LIFE_S, msgspec.msgpack.encode(post)
+        return others, remembered
+
+    def count(self, request, sign):
+        self.running.update(requests=sign, sequences=sign * request.sequences)
+        self.running.update({request.tenant.name: sign, request.prompt_tokens: sign})
+        self.peak |= self.running
+
+
+class Node:
+    def __init__(self, world, name):
+        self.world, self.core = world, Dispatcher(world.settings, world.rng)
+        self.replica = Replica(name, self.core)
+        self.replica.set_tenants(world.tenants, world.now)
+        self.paused_until_s = 0.0
+        self.loses_a_reply = False
+        for engine in map(Engine, world.engines):
+            self.core.add_engine(engine)
+            self.core.on_info(engine, world.info, world.now)
+            self.core.on_health(engine, True, world.now)
+            self.core.on_report(engine, None, world.now, world.now)
+        self._after(world.rng.uniform(0, 0.02), self._post)
+
+    def ask(self, lasts_s=1.0, tenant=ANYONE, prompt_tokens=10, blocks=(), **fields):
+        request = Request("", self.world.now, "m", tenant, owner=lasts_s, **fields)
+
+        def arrive():
+            if self.core.screen(request, self.world.now):
+                request.prompt_tokens, request.blocks, request.block_tokens = prompt_tokens, blocks, 100
+                self.core.submit(request, self.world.now)
+
+        self._do(arrive)
+        return request
+
+    def _after(self, delay_s, action):
+        self.world.after(delay_s, lambda: self._do(action))
+
+    def _do(self, action):
+        if (pause_s := self.paused_until_s - self.world.now) > 0:
+            return self._after(pause_s + self.world.rng.uniform(1e-6, 0.001), action)
+        action()
+        while self.core.decisions:
+            if (request := self.core.decisions.popleft()).stage is RUNNING:
+                self._start(request)
+
+    def _start(self, request):
+        world, lasts_s = self.world, request.owner
+        world.count(request, 1)
+        world.after(lasts_s, lambda: world.count(request, -1))
+        self._after(0.001, lambda: self.core.on_tokens(request, 1, world.now))
+        self._after(lasts_s, lambda: self.core.finish(request, Outcome.COMPLETED, world.now))
+
+    def _post(self):
+        world, post = self.world, self.replica.post(self.world.now)
+        world.after(world.rng.uniform(0, world.delay_s), lambda: self._land(post))
+
+    def _land(self, post):
+        world = self.world
+        answer = world.swap(post) if world.store_is_up else None
+
+        def hear():
+            if answer is None or self.loses_a_reply:
+                self.replica.on_failure(world.now)
+            else:
+                self.replica.on_board(*answer, world.now)
+            self.loses_a_reply = False
+            self._after(0.02, self._post)
+
+        self._after(world.rng.uniform(0, world.delay_s), hear)
