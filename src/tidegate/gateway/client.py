@@ -205,6 +205,7 @@ class ClientConnection(asyncio.Protocol):
                 self.gateway.loop.call_soon(self._resume)
         elif self._parser is None and self.transport.can_write_eof():
             self.deadline_s = monotonic() + LINGER_S
+            self._requests.clear()
             self.transport.write_eof()
         else:
             self.transport.close()
