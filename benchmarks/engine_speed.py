@@ -47,6 +47,8 @@ WORDS = [
     "moon",
 ]
 """Each is one token."""
+DEFAULT_WAYS = ["f16 -fa on", "f32 -fa on -ctk f32 -ctv f32", "f32 -fa off -ctk f32 -ctv f32"]
+"""float16 suits a build with AVX2. conda-forge's has none, and is much faster in float32."""
 
 
 class Workloads:
@@ -151,12 +153,12 @@ def main():
     workloads = ["one_stream", "many_streams", "long_prompts", "shared_prompt"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--llama-server", default="llama-server", metavar="PATH")
-    parser.add_argument("--llama", action="append", metavar="WAY", help="Default: f16 and f32.")
+    parser.add_argument("--llama", action="append", metavar="WAY", help=f"Default: {DEFAULT_WAYS}")
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
 
-    ways = options.llama or ["f16", "f32"]
+    ways = options.llama or DEFAULT_WAYS
     commands = {
         "Tidegate": [str(Path(sys.executable).with_name("tidegate")), "engine", MODEL, "--device", "cpu"]
     }

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# As the server does, and before torch is imported: spinning threads would crawl on a loaded machine.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 @pytest.fixture(scope="session")

@@ -112,6 +112,12 @@ def test_a_child_ends_with_its_parent_even_while_loading(tiny_folder):
         assert child.stdout.read() == child.stderr.read() == ""
 
 
+async def until_metric(http, line):
+    async with asyncio.timeout(30):
+        while line not in await (await http.get("/metrics")).text():
+            await asyncio.sleep(0.01)
+
+
 async def test_a_flood_gets_only_answers_and_refusals_and_a_signal_ends_streams_explicitly(tiny_folder):
     flags = ["--port", "0", "--no-enable-prefix-caching", "--max-waiting-queue-length", "1"]
     with started([*ALONE, str(tiny_folder), *flags]) as engine:
@@ -134,8 +140,13 @@ async def test_a_flood_gets_only_answers_and_refusals_and_a_signal_ends_streams_
                 families = text_string_to_metric_families(await reply.text())
             assert {s.value for family in families if family.type == "gauge" for s in family.samples} == {0}
 
-            endless = FLOOD_BODY | {"stream": True, "ignore_eos": True}
-            async with http.post("/v1/chat/completions", json=endless) as reply:
+            endless = FLOOD_BODY | {"ignore_eos": True}
+            leaving = asyncio.ensure_future(http.post("/v1/chat/completions", json=endless))
+            await until_metric(http, "tidegate_requests_inflight 1")
+            leaving.cancel()
+            await until_metric(http, 'tidegate_requests_finished_total{finish_reason="abort"} 1')
+
+            async with http.post("/v1/chat/completions", json=endless | {"stream": True}) as reply:
                 engine.send_signal(signal.SIGTERM)
                 *_, error, done = (await reply.text()).strip().split("\n\n")
             assert (reply.status, "shutting down" in error, done) == (200, True, "data: [DONE]")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from tidegate.engine.generation import Choice, Generation, Prompt, extend_block_hashes
 from tidegate.engine.loaded import LoadedModel
-from tidegate.engine.scheduler import Scheduler, Step
+from tidegate.engine.scheduler import Chunk, Scheduler, Step
 from tidegate.engine.sequence import Refusal, Request, Sequence
 from tidegate.engine.stats import Stats
 from tidegate.engine.tokenizer import TextStream
@@ -43,19 +43,19 @@ class Engine:
             raise self.failure.with_traceback(None)
         rejected = self.scheduler.submit(request)
         generation = self._generations[request] = Generation(request)
+        timeout = None
         try:
             for each in rejected:
                 self._refuse(each)
             if generation.error:
                 raise generation.error
             if request.is_waiting and self._queue_timeout_s:
-                generation.timeout = asyncio.get_running_loop().call_later(
-                    self._queue_timeout_s, self._expire, request
-                )
+                loop = asyncio.get_running_loop()
+                timeout = loop.call_later(self._queue_timeout_s, self._expire, request)
             yield generation
         finally:
-            if generation.timeout:
-                generation.timeout.cancel()
+            if timeout:
+                timeout.cancel()
             self.scheduler.abort(request)
             self.stats.finished[str(request.finish_reason)] += 1
             del self._generations[request]
@@ -70,14 +70,12 @@ class Engine:
         request, block_size = generation.request, self.scheduler.config.block_size
         n = request.num_seqs // len(prompts)
         for number, prompt in enumerate(prompts):
-            hashes = extend_block_hashes([], prompt.token_ids, request.adapter, block_size)
-            sequences = self.scheduler.add_prompt(
-                request, len(prompt.token_ids), prompt.max_tokens, hashes, n
-            )
+            token_ids = prompt.token_ids
+            hashes = extend_block_hashes([], token_ids, request.adapter, block_size)
+            sequences = self.scheduler.add_prompt(request, len(token_ids), prompt.max_tokens, hashes, n)
+            preceding = token_ids if prompt.continues_text else []
             for index, sequence in enumerate(sequences, start=number * n):
-                text = TextStream(
-                    self.model.tokenizer, prompt.token_ids if prompt.continues_text else [], params.stop
-                )
+                text = TextStream(self.model.tokenizer, preceding, params.stop)
                 self._choices[sequence] = Choice(generation, index, sequence, prompt, params, text)
         self._may_have_work.set()
 
@@ -89,9 +87,7 @@ class Engine:
                     await self._step()
                 self._may_have_work.clear()
         except asyncio.CancelledError:
-            self._fail_all(
-                ApiError(503, "The engine is shutting down.", reason="draining", retry_after_s=_RETRY_AFTER_S)
-            )
+            self._fail_all(_unavailable("The engine is shutting down.", "draining"))
             raise
         except Exception as error:
             self._fail_all(ApiError(500, f"The engine failed: {error!r}"))
@@ -105,15 +101,12 @@ class Engine:
             self._advance(sequence, samples[sequence])
 
     async def _compute(self, step: Step) -> dict[Sequence, Sample]:
-        chunks = [
-            (sequence, sequence.length - 1, sequence.length) for sequence in step.decodes
-        ] + step.prefills
+        chunks = [Chunk(each, each.length - 1, each.length) for each in step.decodes] + step.prefills
         spans = {sequence: self._choices[sequence].span(start, stop) for sequence, start, stop in chunks}
+        sampled = [sequence for sequence, span in spans.items() if span.sampling]
         loop = asyncio.get_running_loop()
         samples = await loop.run_in_executor(self._model_thread, self.model.run, list(spans.values()))
-        return dict(
-            zip((sequence for sequence, span in spans.items() if span.sampling), samples, strict=True)
-        )
+        return dict(zip(sampled, samples, strict=True))
 
     def _advance(self, sequence: Sequence, sample: Sample) -> None:
         choice, config = self._choices[sequence], self.scheduler.config
@@ -135,12 +128,13 @@ class Engine:
     def _refuse(self, request: Request) -> None:
         assert request.refusal
         self.stats.count_refusal(request.refusal)
-        message = f"{_REFUSAL_MESSAGES[request.refusal]} Try again later."
-        self._generations[request].fail(
-            ApiError(503, message, reason=request.refusal.value, retry_after_s=_RETRY_AFTER_S)
-        )
+        self._generations[request].fail(_unavailable(_REFUSAL_MESSAGES[request.refusal], request.refusal))
 
     def _fail_all(self, error: ApiError) -> None:
         self.failure = error
         for generation in self._generations.values():
             generation.fail(error)
+
+
+def _unavailable(cause: str, reason: str) -> ApiError:
+    return ApiError(503, f"{cause} Try again later.", reason=str(reason), retry_after_s=_RETRY_AFTER_S)

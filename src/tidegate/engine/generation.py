@@ -35,7 +35,6 @@ class Generation:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.timeout: asyncio.TimerHandle | None = None
         self.error: ApiError | None = None
         self._unsent: list[Delta] = []  # bounded by the output limit
         self._has_news = asyncio.Event()

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -52,12 +53,11 @@ class Stats(Collector):
         self._totals.rejected += 1
         if time.monotonic() - self._warned_at_s >= LOG_INTERVAL_S:
             self._warned_at_s = time.monotonic()
-            flag = (
-                "--queue-timeout-secs" if refusal is Refusal.QUEUE_TIMEOUT else "--max-waiting-queue-length"
-            )
             logger.warning(
                 "The waiting queue reached its limit (%s): a request was rejected as %s, %d so far",
-                *(flag, refusal, self._totals.rejected),
+                "--queue-timeout-secs" if refusal is Refusal.QUEUE_TIMEOUT else "--max-waiting-queue-length",
+                refusal,
+                self._totals.rejected,
             )
 
     def load(self) -> dict[str, Any]:
@@ -78,34 +78,19 @@ class Stats(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, slots, totals = self._scheduler, self._scheduler.slots, self._totals
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        yield gauge("tidegate_requests_waiting", "Sequences that wait for a slot.", slots.waiting)
-        yield gauge("tidegate_requests_inflight", "Sequences that hold a slot.", slots.running)
-        yield gauge("tidegate_kv_cache_usage_ratio", "Share of KV blocks held by sequences.", self._kv_usage)
-        yield gauge(
-            "tidegate_pending_prefill_tokens",
-            "Prompt tokens still to compute.",
-            scheduler.pending_prefill_tokens,
-        )
-        yield counter(
-            "tidegate_prompt_tokens", "Tokens of the prompts that were answered.", totals.prompt_tokens
-        )
-        yield counter(
-            "tidegate_cached_prompt_tokens", "Prompt tokens found in the prefix cache.", totals.cached_tokens
-        )
-        yield counter("tidegate_generation_tokens", "Tokens generated.", totals.generation_tokens)
-        yield counter(
-            "tidegate_preemptions", "Times that a sequence gave up its KV blocks.", scheduler.num_preemptions
-        )
-        yield _labelled(counter, "tidegate_requests_rejected", "Requests refused.", "reason", self._refusals)
-        yield _labelled(
-            counter, "tidegate_requests_finished", "Requests ended.", "finish_reason", self.finished
-        )
+        yield _gauge("requests_waiting", "Sequences that wait for a slot.", slots.waiting)
+        yield _gauge("requests_inflight", "Sequences that hold a slot.", slots.running)
+        yield _gauge("kv_cache_usage_ratio", "Share of KV blocks held by sequences.", self._kv_usage)
+        yield _gauge("pending_prefill_tokens", "Prompt tokens to compute.", scheduler.pending_prefill_tokens)
+        yield _counter("prompt_tokens", "Tokens of the prompts that were answered.", totals.prompt_tokens)
+        yield _counter("cached_prompt_tokens", "Prompt tokens found in the cache.", totals.cached_tokens)
+        yield _counter("generation_tokens", "Tokens generated.", totals.generation_tokens)
+        yield _counter("preemptions", "Times that a sequence gave up its blocks.", scheduler.num_preemptions)
+        yield _counter("requests_rejected", "Requests refused.", self._refusals, "reason")
+        yield _counter("requests_finished", "Requests ended.", self.finished, "finish_reason")
         for state, counts in [("waiting", slots.waiting_by_adapter), ("inflight", slots.running_by_adapter)]:
             by_adapter = {name: counts[name] for name in self._adapters}
-            yield _labelled(
-                gauge, f"tidegate_adapter_requests_{state}", "Sequences of an adapter.", "adapter", by_adapter
-            )
+            yield _gauge(f"adapter_requests_{state}", "Sequences of an adapter.", by_adapter, "adapter")
 
     async def log_while_busy(self) -> NoReturn:
         now, slots = self._totals, self._scheduler.slots
@@ -132,14 +117,20 @@ class Stats(Collector):
         return self._scheduler.kv_tokens / self._scheduler.config.kv_capacity_tokens
 
 
-def _labelled(
+def _family(
     kind: type[GaugeMetricFamily | CounterMetricFamily],
     name: str,
     meaning: str,
-    label: str,
-    values: Mapping[str, int],
+    values: float | Mapping[str, int],
+    label: str = "",
 ) -> Metric:
-    family = kind(name, meaning, labels=[label])
+    if not isinstance(values, Mapping):
+        return kind(f"tidegate_{name}", meaning, values)
+    family = kind(f"tidegate_{name}", meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
+
+
+_gauge = partial(_family, GaugeMetricFamily)
+_counter = partial(_family, CounterMetricFamily)

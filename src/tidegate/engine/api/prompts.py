@@ -43,11 +43,8 @@ def make_prompts(body: ChatBody | CompletionBody, model: LoadedModel) -> list[Pr
     """Templates and tokenizes, so it belongs off the event loop."""
     if isinstance(body, ChatBody):
         return [_fit(_encode_chat(body, body.messages, model), body, model)]
-    texts_or_ids = body.prompts
-    return [
-        _fit(_encode_text(body, each, model) if isinstance(each, str) else each, body, model)
-        for each in texts_or_ids
-    ]
+    encoded = (_encode_text(body, each, model) if isinstance(each, str) else each for each in body.prompts)
+    return [_fit(token_ids, body, model) for token_ids in encoded]
 
 
 def tokenize(body: TokenizeBody, model: LoadedModel) -> list[int]:

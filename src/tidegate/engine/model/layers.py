@@ -79,7 +79,7 @@ class Norm(nn.Module):
         if hidden.dtype != torch.float32:
             return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
         # The same in four kernels. On a CPU, `rms_norm` runs twice as many.
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._least_length)
+        length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._least_length)
         return (hidden * self._scaled_weight).div_(length)
 
 

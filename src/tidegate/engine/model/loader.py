@@ -47,13 +47,11 @@ def load_model(config: EngineConfig) -> LoadedModel:
     runner.allocate_cache(scheduler_config.num_blocks)
     logger.info(
         "Loaded %s on %s with %s weights: a context of %d tokens, and KV for %d",
-        *(
-            name,
-            device,
-            torch.float16 if packs_weights else dtype,
-            max_model_len,
-            scheduler_config.kv_capacity_tokens,
-        ),
+        name,
+        device,
+        torch.float16 if packs_weights else dtype,
+        max_model_len,
+        scheduler_config.kv_capacity_tokens,
     )
     eos = model.generation_config.eos_token_id
     eos_token_ids = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None}
