@@ -71,7 +71,7 @@ def main() -> None:
     tenth = rows[: len(rows) // 10]
     small_s, large_s = (seconds_to_simulate(each, flags.engines) for each in (tenth, ten_times(tenth)))
     print(
-        f"{len(tenth):,} requests in {small_s:.2f} s; ten times as many take {large_s / small_s:.1f} times that"
+        f"{len(tenth):,} requests in {small_s:.2f} s; ten times as many: {large_s / small_s:.1f} times that"
     )
     large_fleet(1000, 100_000)
 

@@ -1,6 +1,7 @@
 """Reads an OpenAI-compatible answer for its times, its length and how it ended."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,7 @@ class Answer:
     first_token_at: float | None = None  # by the monotonic clock
     token_events: int = 0
     usage: Usage | None = None
+    on_first_token: Callable[[], None] = lambda: None
 
     async def read(self, response: aiohttp.ClientResponse) -> None:
         """What it has seen stands, should the read be cancelled."""
@@ -83,6 +85,7 @@ class Answer:
             self.token_events += choice.has_token
             if streamed and self.first_token_at is None and (self.token_events or choice.finish_reason):
                 self.first_token_at = time.monotonic()
+                self.on_first_token()
             if (choice.finish_reason or not streamed) and not self.message:
                 self.outcome, self.reason = Outcome.COMPLETED, None
 

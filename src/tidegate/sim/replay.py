@@ -4,11 +4,11 @@ Times count from when a request was due, so a slow server cannot hide behind a s
 """
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -56,7 +56,7 @@ class Sender:
                 self._models = [model] if model else await self._list_models(row)
                 await self._ask(row, answer)
         except _BROKEN as error:
-            raise ConfigError(f"{url}: no usable answer ({error or 'it timed out'}).") from None
+            raise ConfigError(f"{url}: no usable answer ({str(error) or 'it timed out'}).") from None
         if answer.outcome is Outcome.INVALID:
             raise ConfigError(
                 f"{url} rejects our requests: {answer.message!r:.400}. See --api-key, --model and --body."
@@ -76,7 +76,7 @@ class Sender:
         async with asyncio.TaskGroup() as group:
             for row in rows:
                 await asyncio.sleep(start + row.arrival_s - time.monotonic())
-                group.create_task(send(row, start + row.arrival_s))
+                group.create_task(send(row, min(start + row.arrival_s, time.monotonic())))  # timers round
         return results
 
     async def _list_models(self, row: Row) -> list[str]:
@@ -91,27 +91,24 @@ class Sender:
 
     async def _send(self, row: Row, due: float) -> Result:
         config, answer = self._target.config, Answer()
-        wait_s = patience_s(row, config, self._target.patience_s)
         leaves_after_s = config.request_timeout_secs if row.leaves_after_s is None else row.leaves_after_s
         try:
-            async with asyncio.timeout(due + leaves_after_s - time.monotonic()) as timeout:
-                if wait_s is not None:
-                    loop = asyncio.get_running_loop()
-                    impatience = loop.call_later(due + wait_s - time.monotonic(), _hang_up, timeout, answer)
-                try:
-                    await self._ask(row, answer, due)
-                finally:
-                    if wait_s is not None:
-                        impatience.cancel()
+            async with (
+                _timeout(due, leaves_after_s),
+                _timeout(due, patience_s(row, config, self._target.patience_s)) as impatience,
+            ):
+                answer.on_first_token = partial(impatience.reschedule, None)
+                await self._ask(row, answer, due)
+        except TimeoutError:
+            answer.outcome, answer.reason = Outcome.CANCELLED, None
         except _BROKEN as error:
-            answer.outcome, answer.reason = (
-                (Outcome.CANCELLED, None) if timeout.expired() else (Outcome.FAILED, type(error).__name__)
-            )
+            answer.outcome, answer.reason = Outcome.FAILED, type(error).__name__
         return _result(row, config, answer, due)
 
-    async def _ask(self, row: Row, answer: Answer, due: float = math.inf) -> None:
+    async def _ask(self, row: Row, answer: Answer, due: float | None = None) -> None:
         body, url = self._body(row), f"{self._target.url}/v1/chat/completions"
-        self.lags_s.append(max(0.0, time.monotonic() - due))
+        if due is not None:
+            self.lags_s.append(max(0.0, time.monotonic() - due))
         async with self.session.post(
             url, data=body, headers=self._headers(row), allow_redirects=False
         ) as response:
@@ -159,9 +156,8 @@ async def open_sender(target: Target, first: Row) -> AsyncIterator[Sender]:
         yield sender
 
 
-def _hang_up(timeout: asyncio.Timeout, answer: Answer) -> None:
-    if answer.first_token_at is None and not timeout.expired():
-        timeout.reschedule(-math.inf)
+def _timeout(due: float, after_s: float | None) -> asyncio.Timeout:
+    return asyncio.timeout(None if after_s is None else due + after_s - time.monotonic())
 
 
 def _result(row: Row, config: ServeConfig, answer: Answer, due: float) -> Result:

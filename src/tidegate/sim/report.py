@@ -31,6 +31,7 @@ class Summary(Struct, kw_only=True):
     name: str
     requests: int  # every row; the other figures leave out a warm-up
     seconds: float  # that good requests and tokens are divided by
+    last_end_s: float  # since the first arrival
     offered_requests_s: float
     offered_tokens_s: float
     good_requests_s: float
@@ -81,6 +82,7 @@ def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summa
         name=name,
         requests=len(results),
         seconds=round(seconds, 3),
+        last_end_s=round(max(result.row.arrival_s + result.end_s for result in results), 3),
         offered_requests_s=_ratio(len(scored), arriving_s or seconds),
         offered_tokens_s=_ratio(sum(map(offered_tokens, scored)), arriving_s or seconds),
         good_requests_s=_ratio(good, seconds),
