@@ -34,6 +34,12 @@ def test_what_check_prints_is_the_same_configuration(capsys):
     assert serve_config("--config full.yaml") == serve_config("--config c.yaml")
 
 
+def test_check_prints_any_name_in_any_locale(monkeypatch):
+    Path("c.toml").write_text('[tenants."équipe"]', encoding="utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "équipe".encode() in subprocess.check_output([sys.executable, "-m", "tidegate", "check", "c.toml"])
+
+
 def test_check_passes_a_file_that_leaves_the_engines_to_flags(capsys):
     Path("c.toml").write_text("max_num_seqs = 4")
     assert main(["check", "c.toml"]) == 0

@@ -72,6 +72,7 @@ def test_no_engine():
         ("max-kv-tokens: 1", "Did you mean `max_kv_tokens`?"),
         ("tenants: {team: {wieght: 2}}", "c.yaml: tenants.team.wieght: unknown key. Did you mean `weight`?"),
         ("tenants: {team: {weight: 0}}", "c.yaml: tenants.team.weight: expected `float` > 0"),
+        ("tenants: {team: }", "c.yaml: tenants.team: expected a table"),
         ("tenants: [team]", "c.yaml: tenants: expected a table"),
         ("tenants: {a: {keys: [k]}, b: {keys: [k]}}", "tenants.b.keys: the same key is in c.yaml: tenants.a"),
         ("port: 1\nport: 2", "c.yaml: the key `port` is given twice"),

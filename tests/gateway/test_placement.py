@@ -6,6 +6,7 @@ from collections import Counter
 from typing import get_args
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.gateway.rig import reported, serving
 from tests.support.mock_engine import MockEngine, until
@@ -172,3 +173,16 @@ async def test_an_adapters_requests_go_where_it_is_listed_and_prefer_where_it_is
         await gateway.occupy(holding, model="sql")
         assert (await gateway.ask(model="sql")).engine == idle.url
         assert not without.requests
+
+
+async def test_a_tokenizer_makes_the_length_exact(tmp_path):
+    one_token_a_word = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    one_token_a_word.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    one_token_a_word.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}bot"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    config = {"buckets": [{"id": "only", "max_input_tokens": 10, "plain": {}}]}
+    async with serving(MockEngine(), flags=f"--tokenizer-path {tmp_path}", config=config) as gateway:
+        assert [(await gateway.ask("a " * words)).status for words in (8, 9)] == [200, 400]
+        assert [(await gateway.ask("a " * words, COMPLETIONS)).status for words in (10, 11)] == [200, 400]

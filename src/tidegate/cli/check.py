@@ -25,7 +25,8 @@ def run(flags: Namespace) -> int:
             require_engines(config)
     except ConfigError as error:
         raise ConfigError(f"{flags.config}: {error}") from None
-    print(yaml.safe_dump(masked(config), sort_keys=False, allow_unicode=True), end="")
+    # In UTF-8 whatever the locale, as the output is itself a configuration file.
+    sys.stdout.buffer.write(yaml.safe_dump(masked(config), sort_keys=False, allow_unicode=True).encode())
     if not config.names_engines:
         print(f"{flags.config} names no engine: give MODEL or --worker-urls to `serve`.", file=sys.stderr)
     return 0

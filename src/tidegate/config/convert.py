@@ -33,7 +33,7 @@ def is_table(annotation: Any) -> bool:
 def convert(value: Any, annotation: Any, where: str) -> Any:
     """`where` opens every error message: a flag, or a file and a key."""
     kind = bare_type(annotation)
-    if value is None:
+    if value is None and kind is not annotation:  # it may be optional
         return _convert_scalar(value, annotation, where)
     if (origin := get_origin(kind)) in (list, tuple):
         items = value if isinstance(value, list) else [value]
