@@ -4,12 +4,12 @@ import hashlib
 import hmac
 from typing import NamedTuple
 
+from tidegate.config.secrets import key_digest
 from tidegate.config.serve import ServeConfig, TenantConfig
 from tidegate.core.settings import Tenant
 from tidegate.gateway.messages import header_text
 from tidegate.wire.errors import ApiError
 
-HASH_PREFIX = "sha256:"
 Headers = dict[bytes, bytes]
 
 
@@ -25,12 +25,12 @@ class Keyring:
         self._user_header = _header_name(config.user_header)
         self._by_name = {name: self._caller(name, tenant) for name, tenant in config.tenants.items()}
         self._by_digest = {
-            _stored_digest(key): self._by_name[name]
+            key_digest(key): self._by_name[name]
             for name, tenant in config.tenants.items()
             for key in tenant.keys
         }
-        self._shared_digest = _stored_digest(config.api_key) if config.api_key else None
-        self._admin_digest = _stored_digest(config.admin_key) if config.admin_key else None
+        self._shared_digest = key_digest(config.api_key) if config.api_key else None
+        self._admin_digest = key_digest(config.admin_key) if config.admin_key else None
         # Beside tenants with keys, the shared key is one more tenant and can claim to be no other.
         default = self._by_name.get("default") or self._caller("default", TenantConfig())
         self._default = default._replace(has_own_key=True)
@@ -77,12 +77,6 @@ class Keyring:
 
 def _header_name(name: str | None) -> bytes | None:
     return name.lower().encode() if name else None
-
-
-def _stored_digest(key: str) -> bytes:
-    if key.startswith(HASH_PREFIX):
-        return bytes.fromhex(key.removeprefix(HASH_PREFIX))
-    return hashlib.sha256(key.encode()).digest()
 
 
 def _presented_digest(headers: Headers) -> bytes:
