@@ -22,7 +22,7 @@ from typing import Any
 
 TIDEGATE = [sys.executable, "-m", "tidegate"]
 START_LIMIT_S = 300
-CAPACITY_REQUESTS = 48
+CAPACITY_REQUESTS = 32
 PATIENCE_S = 10
 
 

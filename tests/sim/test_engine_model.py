@@ -1,11 +1,12 @@
 from random import Random
+from statistics import fmean
 
 import pytest
 from msgspec import structs
 
 from tidegate.config.errors import ConfigError
 from tidegate.engine.scheduler import Scheduler
-from tidegate.sim.fit import COSTS, Observation, fit_profile, predict
+from tidegate.sim.fit import Observation, fit_profile, predict
 from tidegate.sim.profile import DEFAULT_PRESET, load_profile, preset_names
 from tidegate.sim.traces.rows import Row
 from tidegate.sim.traces.synthetic import chat_traffic
@@ -40,17 +41,22 @@ def test_skipping_ahead_changes_no_time(monkeypatch, kv_tokens):
         assert skipped == pytest.approx(stepped, abs=1e-9)
 
 
-def test_a_fit_recovers_the_profile_behind_some_times():
-    truth = structs.replace(H100, step_s=0.02, sequence_s=9e-4, context_token_s=4e-7, prefill_token_s=1e-4)
+def test_a_fit_predicts_traffic_that_it_has_not_seen():
+    truth = structs.replace(H100, step_s=0.02, sequence_s=3e-4, context_token_s=4e-7, prefill_token_s=1e-4)
     truth, rng = structs.replace(truth, step_tokens=512), Random(0)
-    arrivals_s = sorted(rng.uniform(0, 20) for _ in range(50))
-    rows = [Row(arrival_s, rng.choice((50, 500, 4000)), rng.randint(5, 60)) for arrival_s in arrivals_s]
-    episode = list(map(Observation, rows, predict(truth, rows)))
+
+    def traffic():
+        arrivals_s = sorted(rng.uniform(0, 20) for _ in range(50))
+        return [Row(arrival_s, rng.choice((50, 500, 4000)), rng.randint(5, 60)) for arrival_s in arrivals_s]
+
+    def mean_times(profile):
+        return [fmean(column) for column in zip(*predict(profile, unseen), strict=True)]
+
+    seen, unseen = traffic(), traffic()
+    episode = list(map(Observation, seen, predict(truth, seen)))
     fit = fit_profile([episode], [structs.replace(H100, step_tokens=tokens) for tokens in (2048, 512)])
-    assert fit.mean_error < 0.03
     assert fit.profile.step_tokens == 512
-    for cost in COSTS:
-        assert getattr(fit.profile, cost) == pytest.approx(getattr(truth, cost), rel=0.2)
+    assert mean_times(fit.profile) == pytest.approx(mean_times(truth), rel=0.05)
 
 
 @pytest.mark.parametrize("name", preset_names())

@@ -24,7 +24,7 @@ from tidegate.sim.traces.rows import Row
 if TYPE_CHECKING:
     from tidegate.sim.fit import Episode
 
-USUAL_STEP_TOKENS = (2048, 256, 512, 4096, 8192)
+USUAL_STEP_TOKENS = (2048, 256, 512, 8192)
 # A small cache is modelled in the engines' own blocks. In a large one, they would only cost time.
 SMALL_BLOCK_TOKENS, SMALL_CACHE_TOKENS = 16, 131_072
 _CAPACITY_FLAGS = {

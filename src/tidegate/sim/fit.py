@@ -74,7 +74,7 @@ def episode_from_log(rows: list[Row], engine: str) -> Episode:
 
 
 def fit_profile(episodes: list[Episode], shapes: Sequence[Profile]) -> Fit:
-    """`shapes` give the capacities. Where one is not known, pass several, the likeliest first."""
+    """`shapes` give the capacities. Where one is not known, pass several, and the best is taken."""
     timed = [(row, times) for episode in episodes for row, times in episode if times is not None]
     if len(timed) < LEAST_TIMED:
         raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {len(timed)}.")
@@ -84,14 +84,12 @@ def fit_profile(episodes: list[Episode], shapes: Sequence[Profile]) -> Fit:
         profile = _with_costs(shape, guess, point)
         return [error for episode in episodes for error in _log_errors(profile, episode)]
 
-    def mean_error(shape: Profile) -> float:
-        return fmean(abs(math.expm1(error)) for error in errors(shape, point))
-
-    point = _search(partial(errors, shapes[0]), [_OFFSET] * len(COSTS))
-    best = min(shapes, key=mean_error)
-    if best is not shapes[0]:
-        point = _search(partial(errors, best), point)
-    return Fit(_with_costs(best, guess, point), len(timed), mean_error(best))
+    fits = []
+    for shape in shapes:
+        point = _search(partial(errors, shape), [_OFFSET] * len(COSTS))
+        mean_error = fmean(abs(math.expm1(error)) for error in errors(shape, point))
+        fits.append(Fit(_with_costs(shape, guess, point), len(timed), mean_error))
+    return min(fits, key=lambda fit: fit.mean_error)
 
 
 def predict(profile: Profile, rows: list[Row]) -> list[Times]:
