@@ -72,7 +72,7 @@ class Norm(nn.Module):
         super().__init__()
         self._weight = compute.place(original.weight)
         self._epsilon = original.variance_epsilon
-        self._scaled_weight = self._weight * len(self._weight) ** 0.5
+        self._scaled_weight: Tensor = self._weight * len(self._weight) ** 0.5
         self._least_length = self._weight.new_tensor((self._epsilon * len(self._weight)) ** 0.5)
 
     def forward(self, hidden: Tensor) -> Tensor:
