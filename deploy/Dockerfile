@@ -1,0 +1,17 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t tidegate .
+# With the embedded engine:    add --build-arg 'EXTRAS=[engine]'
+FROM python:3.12-slim AS build
+ARG EXTRAS=""
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY src src
+RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir ".${EXTRAS}"
+
+FROM python:3.12-slim
+COPY --from=build /venv /venv
+RUN useradd --uid 10001 --create-home tidegate
+ENV PATH="/venv/bin:${PATH}"
+USER 10001
+EXPOSE 8000
+# No shell stands between, so SIGTERM drains and SIGHUP reloads.
+ENTRYPOINT ["tidegate", "serve", "--host", "0.0.0.0"]
