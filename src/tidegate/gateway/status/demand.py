@@ -4,17 +4,13 @@ While everything is served, that is how busy the engines are. Once they are full
 with the work that they leave undone: what is refused or given up, and what piles up in the queue.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
 
+from tidegate.core.dispatcher import Dispatcher
 from tidegate.gateway.status.engines import utilization
-
-if TYPE_CHECKING:
-    from tidegate.gateway.gateway import Gateway
+from tidegate.gateway.telemetry import Totals
 
 WINDOW_SAMPLES = 10
 BACKLOG_HORIZON_S = 60.0  # a standing queue counts as work to be done within this time
@@ -34,18 +30,18 @@ class Sample:
 class Demand:
     """By base model, as adapters share its engines."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._windows: dict[str, deque[Sample]] = {}
 
     def by_model(self) -> dict[str, float]:
         return {name: _demand(window) for name, window in self._windows.items()}
 
-    def sample(self, now: float) -> None:
-        dispatcher = self._gateway.dispatcher
+    def sample(self, by_model: dict[str, Totals], now: float) -> None:
+        dispatcher = self._dispatcher
         models = dispatcher.fleet.models
         samples = {name: Sample(now) for name, model in models.items() if model.base is model}
-        for name, totals in self._gateway.telemetry.by_model.items():
+        for name, totals in by_model.items():
             if (sample := samples.get(models[name].base.card.name)) is not None:
                 sample.served += totals.requests - totals.refused - totals.abandoned
                 sample.unserved += totals.refused - totals.refused_by_rule + totals.abandoned
@@ -59,7 +55,7 @@ class Demand:
             window.append(sample)
 
     def _read_engines(self, samples: dict[str, Sample], now: float) -> None:
-        dispatcher = self._gateway.dispatcher
+        dispatcher = self._dispatcher
         shares: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         for engine in dispatcher.fleet.engines.values():
             share = utilization(engine, dispatcher, now)

@@ -30,7 +30,7 @@ class Moment(Struct, gc=False):
 class History:
     def __init__(self, gateway: Gateway) -> None:
         self.moments: deque[Moment] = deque(maxlen=KEPT_SAMPLES)
-        self.demand = Demand(gateway)
+        self.demand = Demand(gateway.dispatcher)
         self._gateway = gateway
         gateway.loop.call_soon(self._sample)
 
@@ -46,4 +46,4 @@ class History:
             refusals=dict(gateway.telemetry.refusals),
         )
         self.moments.append(moment)
-        self.demand.sample(now)
+        self.demand.sample(gateway.telemetry.by_model, now)

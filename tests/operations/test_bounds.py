@@ -1,0 +1,110 @@
+"""Clients that are slow, many or inventive cannot make the gateway grow."""
+
+import asyncio
+import contextlib
+
+import psutil
+
+from benchmarks.rig import StubEngine
+from tests.operations.support import bearer, chat_body, parse_answers, raw_request
+
+MIB = 2**20
+
+
+def memory_bytes(gateway):
+    return psutil.Process(gateway.process.pid).memory_info().rss
+
+
+async def test_a_client_has_a_limited_time_to_send_and_to_idle(serve, engine):
+    gateway = await serve(engine, client_timeout_secs=0.5)
+    engine.hold()
+
+    async def trickle(data):
+        async with gateway.connection() as (reader, writer):
+            answer = asyncio.create_task(reader.read())
+            for byte in data:
+                writer.write(bytes([byte]))
+                if (await asyncio.wait([answer], timeout=0.05))[0]:
+                    break
+            return parse_answers(await answer)
+
+    async def idle():
+        with contextlib.suppress(ConnectionResetError):
+            assert not await gateway.send(b"")
+
+    patient = gateway.chat()
+    slow_head, slow_body, _ = await asyncio.gather(
+        trickle(raw_request()), gateway.send(raw_request()[:-1]), idle()
+    )
+    assert [answer.status for answer in slow_head + slow_body] == [408, 408]
+    engine.release()
+    assert (await patient).status == 200  # the time that an engine takes is not the client's
+
+
+async def test_connections_past_the_limit_are_told_so(serve, engine, stack):
+    gateway = await serve(engine, max_connections=4)  # one is the test's own, kept alive
+    writers = [(await stack.enter_async_context(gateway.connection()))[1] for _ in range(3)]
+    await gateway.until_metric("connections", 4, side="client")
+    (answer,) = await gateway.send(raw_request())
+    assert answer.status == 503 and "4 connections" in answer.message and answer.headers["retry-after"]
+    writers[0].close()
+    await gateway.until_metric("connections", 3, side="client")
+    assert (await gateway.send(raw_request(headers="connection: close\r\n")))[0].status == 200
+
+
+async def test_unfinished_uploads_are_bounded_together_and_need_a_key(serve, engine, stack):
+    gateway = await serve(engine, max_body_bytes=MIB, max_waiting_bytes=2 * MIB, api_key="key")
+    assert (await gateway.send(raw_request(b" " * MIB)[:200]))[0].status == 401
+    unfinished = raw_request(b" " * 900_000, "authorization: Bearer key\r\n")[:-100]
+    uploads = [await stack.enter_async_context(gateway.connection()) for _ in range(2)]
+    for _, writer in uploads:
+        writer.write(unfinished)
+    await gateway.until_metric("intake_bytes", lambda held: held > 1_799_000)
+    (answer,) = await gateway.send(unfinished)
+    assert answer.status == 503 and "max_waiting_bytes" in answer.message
+    assert (await gateway.chat(headers=bearer("key"))).status == 200
+    for _, writer in uploads:
+        writer.close()
+    await gateway.until_metric("intake_bytes", 0)
+
+
+async def test_a_slow_reader_holds_its_engine_back_and_one_that_stops_is_cut_off(serve, stack):
+    engine = stack.enter_context(StubEngine(slots=2))
+    gateway = await serve(engine, client_timeout_secs=2.5, stream_idle_timeout_secs=1, pacing="off")
+    before_bytes = memory_bytes(gateway)
+    body = chat_body(stream=True, max_tokens=600, token_bytes=2**16)  # 38 MiB
+    async with gateway.connection() as (reader, slow), gateway.connection() as (_, stopped):
+        for writer in (slow, stopped):
+            writer.write(raw_request(body, "connection: close\r\n"))
+        await asyncio.sleep(1.4)
+        assert await gateway.metric("engine_running_requests") == 2
+        assert memory_bytes(gateway) - before_bytes < 10 * MIB
+        assert parse_answers(await reader.read())[0].is_whole_stream
+        await gateway.until_metric("requests_total", 1, outcome="cancelled")
+        await gateway.until_metric("engine_running_requests", 0)
+
+
+async def test_distinct_names_leave_series_and_memory_bounded(serve, engine):
+    gateway = await serve(engine, policy="session_aware", user_header="x-user", tenants={"known": {}})
+
+    async def send_distinct(numbers):
+        for number in numbers:
+            name = f'{number}"\\{{' * 1300  # long, so that keeping it would show
+            headers = dict.fromkeys(("x-tenant-id", "x-session-id", "x-user"), name)
+            answers = await asyncio.gather(
+                gateway.chat(name, headers, priority=number),
+                gateway.chat(model=name),
+                gateway.get(f"/{str(number) * 1500}"),
+            )
+            assert [answer.status for answer in answers] == [200, 404, 404]
+            engine.requests.clear()
+        await gateway.until_metric("demand_ratio", lambda demand: demand >= 0)
+        return sum("engine" not in s.labels for s in await gateway.samples()), memory_bytes(gateway)
+
+    early_series, early_bytes = await send_distinct(range(100, 200))
+    late_series, late_bytes = await send_distinct(range(200, 600))
+    assert late_series == early_series
+    assert late_bytes - early_bytes < 2 * MIB
+    assert await gateway.metric("tenant_requests_total", tenant="(other)") > 400
+    await gateway.chat(headers={"x-tenant-id": "known"})
+    assert await gateway.metric("tenant_requests_total", tenant="known") == 1

@@ -1,0 +1,137 @@
+import asyncio
+import json
+import re
+from pathlib import Path
+
+import promql_parser
+import pytest
+
+from tests.support.mock_engine import until
+
+ROOT = Path(__file__).parents[2]
+
+
+async def test_an_answer_and_a_refusal_are_counted_everywhere(serve, mock):
+    engine = await mock(token_gap_s=0.01)
+    gateway = await serve(engine, max_inflight_requests=1, max_waiting_queue_length=0, tpot_slo_ms=60_000)
+    engine.hold(after_tokens=1)
+    stream = gateway.chat(headers={"x-tenant-id": "a"}, stream=True, stream_options={"include_usage": True})
+    await until(lambda: engine.running)
+    assert (await gateway.chat(headers={"x-tenant-id": "b"})).status == 503
+    assert (await gateway.chat(model="absent")).status == 404
+    engine.release()
+    usage = json.loads((await stream).body.split(b"data: ")[-2])["usage"]
+
+    assert await gateway.metric("requests_total", outcome="completed") == 1
+    assert await gateway.metric("requests_rejected_total", reason="max_inflight_requests") == 1
+    assert await gateway.metric("requests_invalid_total") == 1
+    assert await gateway.metric("tenant_refused_total", tenant="b") == 1
+    assert await gateway.metric("tenant_prompt_tokens_total", tenant="a") == usage["prompt_tokens"]
+    assert await gateway.metric("tenant_output_tokens_total", tenant="a") == usage["completion_tokens"]
+    assert await gateway.metric("model_good_tokens_total", model="m") == usage["total_tokens"]
+    for histogram in ("queue_wait_seconds", "time_to_first_token_seconds", "token_gap_seconds"):
+        assert await gateway.metric(f"{histogram}_count") == 1
+    assert await gateway.metric("token_gap_seconds_sum") >= 0.005
+
+    late = await gateway.chat(headers={"x-tidegate-tpot-slo-ms": "0.01"}, stream=True)
+    assert late.is_whole_stream
+    assert await gateway.metric("model_good_requests_total") == 1
+
+
+async def test_adapters_counts_return_to_zero_however_requests_end(serve, mock):
+    engine = await mock(adapters=["sql", "law"])
+    gateway = await serve(engine, max_inflight_requests=2)
+    engine.hold()
+    requests = [gateway.chat(model="sql") for _ in range(2)]
+    await until(lambda: engine.running == 2)
+    requests += [gateway.chat(model="law") for _ in range(3)]
+    await gateway.until_metric("model_requests_waiting", 3, model="law", base="m")
+    assert await gateway.metric("model_requests_running", model="sql", base="m") == 2
+    assert await gateway.metric("model_requests_running", model="m") == 0
+    assert await gateway.metric("engine_held", cause="max_inflight_requests") == 1
+    assert await gateway.metric("queue_longest_wait_seconds", **{"class": "interactive"}) > 0
+
+    requests[0].cancel()
+    requests[-1].cancel()
+    engine.fail("bad_request")
+    engine.release()
+    await asyncio.wait(requests)
+    await gateway.until_metric("model_requests_running", 0)
+    assert await gateway.metric("model_requests_waiting") == 0
+    assert await gateway.metric("engine_held") is None
+
+
+async def test_an_engines_load_is_shown_while_its_report_is_fresh(serve, mock):
+    engine = await mock("sglang", max_num_seqs=8, kv_capacity_tokens=1000)
+    engine.other_load.update(running=2, waiting=1, kv_tokens=600)
+    gateway = await serve(engine, report_stale_secs=0.5, probe_interval_secs=0.05, max_running_requests=6)
+    await gateway.until_metric("engine_kv_tokens", 600, engine=engine.url)
+    await gateway.until_metric("engine_waiting_requests", 1)
+    await gateway.until_metric("engine_utilization_ratio", 0.6)
+    for limit, most in (("slots", 8), ("max_running_requests", 6)):
+        await gateway.until_metric("engine_limit", most, limit=limit)
+        await gateway.until_metric("engine_limit_used", 2, limit=limit)
+
+    engine.reports = "missing"
+    await gateway.until_metric("engine_report_age_seconds", lambda age_s: age_s > 0.5)
+    assert await gateway.metric("engine_kv_tokens") is None
+    assert await gateway.metric("engine_ready") == 1
+
+
+async def test_demand_follows_load_below_capacity_and_counts_refused_work_above_it(serve, mock):
+    """Each model has an engine of four slots, and the load does not change while it is read."""
+    sent = {"idle": 0, "half": 2, "twice": 8, "over_quota": 1}
+    engines = [await mock("tidegate", models=[model], max_num_seqs=4) for model in sent]
+    tenants = {"over_quota": {"max_concurrent_requests": 1}}
+    gateway = await serve(*engines, max_waiting_queue_length=0, tenants=tenants)
+    for engine in engines:
+        engine.hold(after_tokens=1)
+
+    def send(model):
+        return gateway.chat(model=model, headers={"x-tenant-id": model}, stream=True)
+
+    requests = [send(model) for model, count in sent.items() for _ in range(count)]
+    await until(lambda: [engine.running for engine in engines] == [0, 2, 4, 1])
+    assert {answer.status for answer in await asyncio.gather(*(send("over_quota") for _ in range(9)))} == {
+        429
+    }
+
+    await gateway.until_metric("demand_ratio", lambda demand: demand > 1, model="twice")
+    demand = {
+        s.labels["model"]: s.value for s in await gateway.samples() if s.name == "tidegate_demand_ratio"
+    }
+    # The window may still hold idle samples, which thin out all alike.
+    assert demand["idle"] == 0
+    assert demand["twice"] <= 2
+    assert demand["half"] == pytest.approx(demand["twice"] / 4)
+    assert demand["over_quota"] <= 0.25
+    for request in requests:
+        request.cancel()
+
+
+async def test_the_dashboard_and_the_docs_name_real_series(serve, engine):
+    gateway = await serve(engine, max_inflight_requests=1)
+    assert (await gateway.chat()).status == 200
+    engine.hold()
+    requests = [gateway.chat(), gateway.chat()]
+    await gateway.until_metric("engine_held", 1)
+    await gateway.until_metric("demand_ratio", bool)
+    labels = {sample.name: {*sample.labels, "job", "instance"} for sample in await gateway.samples()}
+    engine.release()
+    await asyncio.gather(*requests)
+
+    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
+    queries = [target for panel in panels for target in panel.get("targets", ())]
+    assert len(queries) > 10
+    for query in queries:
+        expression = query["expr"].replace("$__rate_interval", "1m")
+        promql_parser.parse(expression)
+        names = re.findall(r"\b(?:tidegate|process)_\w+", expression)
+        assert names and set(names) <= labels.keys(), expression
+        used = re.findall(r"(\w+)[=!]~?\"", expression) + re.findall(r"{{(\w+)}}", query["legendFormat"])
+        used += [label for group in re.findall(r"by \((.*?)\)", expression) for label in group.split(", ")]
+        assert set(used) <= set.intersection(*(labels[name] for name in names)), expression
+
+    documented = set(re.findall(r"\btidegate_\w+", (ROOT / "docs/observability.md").read_text()))
+    served = {re.sub(r"_(bucket|count|sum)$", "", name) for name in labels if name.startswith("tidegate_")}
+    assert documented - {"tidegate_log"} == served
