@@ -12,7 +12,7 @@ class Ratio:
 
     def add(self, numerator: float, denominator: float, keep: float) -> None:
         """Add a sample, and keep the share `keep` of the earlier ones."""
-        self._numerator = self._numerator * keep + numerator
-        self._denominator = self._denominator * keep + denominator
-        if self._denominator > 0:
-            self.value = self._numerator / self._denominator
+        self._numerator = numerator = self._numerator * keep + numerator
+        self._denominator = denominator = self._denominator * keep + denominator
+        if denominator > 0:
+            self.value = numerator / denominator

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Streams are steered to this share of their target gap; the rest absorbs our errors.
 TARGET_MARGIN = 0.9
 SAMPLE_S = 0.1
+WHOLE_SAMPLE_S = 0.005  # more samples than this teach nothing more
 MEMORY_S = 2.0  # longer than a large prompt's stall, shorter than an answer
 TARGET_MEMORY_S = 30.0
 
@@ -67,7 +68,7 @@ class DecodePace:
 
     def on_whole_answer(self, flight: Flight, prefill_s: float, now: float) -> None:
         """Without streams to watch, an answer's duration gives its mean gap."""
-        if not self.streams:
+        if not self.streams and now - self._learned_s >= WHOLE_SAMPLE_S:
             tokens = max(flight.request.output_tokens / flight.request.sequences, PACE_GRACE_TOKENS)
             elapsed_s = now - flight.started_s
             company = (flight.company + flight.engine.sequences) / 2

@@ -13,7 +13,7 @@ from tidegate.core import deadlines
 from tidegate.core.engine import Engine, Flight
 from tidegate.core.fleet import Fleet
 from tidegate.core.order import Order
-from tidegate.core.outcomes import Outcome, Reason, Refusal, Usage
+from tidegate.core.outcomes import COMPLETED, Outcome, Reason, Refusal, Usage
 from tidegate.core.prefixes import cached_tokens
 from tidegate.core.quotas import CONCURRENCY_RETRY_S, Quotas
 from tidegate.core.reports import EngineInfo, LoadReport
@@ -153,11 +153,11 @@ class Dispatcher:
             prompt_tokens = request.prompt_tokens
             if usage is not None:
                 prompt_tokens, request.output_tokens = usage.prompt_tokens, usage.output_tokens
-            if outcome is Outcome.COMPLETED or outcome is Outcome.CANCELLED or request.output_tokens:
+            if outcome is COMPLETED or outcome is Outcome.CANCELLED or request.output_tokens:
                 used_tokens = prompt_tokens + request.output_tokens
             self.queue.settle(request, request.uncached_tokens + request.output_tokens)
-            self._land(request, outcome is Outcome.COMPLETED, now)
-            if outcome is Outcome.COMPLETED and request.route is not None:
+            self._land(request, outcome is COMPLETED, now)
+            if outcome is COMPLETED and request.route is not None:
                 request.route.model.on_answer(request, flight.engine.prefill.token_s)
         if culprit is not None:
             settings = self.settings
@@ -301,10 +301,11 @@ class Dispatcher:
         placement = route.place(request, may_wait, now)
         if placement is None:
             return False
-        engine, prefill_engine, request.why = placement
+        engine, prefill_engine, request.why = placement.engine, placement.prefill_engine, placement.why
         reader = prefill_engine or engine
         uncached = request.uncached_tokens = request.prompt_tokens - cached_tokens(reader, request)
-        self.queue.on_start(request, route, request.cost_tokens - request.prompt_tokens + uncached, now)
+        if self.queue.routes:
+            self.queue.on_start(request, route, request.cost_tokens - request.prompt_tokens + uncached, now)
         if request.stage is WAITING:
             self.queue.remove(request, now)
         self.fleet.prefixes.remember(reader, request)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from tidegate.core.breaker import Breaker
 from tidegate.core.decode_pace import DecodePace
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     from tidegate.core.request import Request
 
 
-@dataclass(slots=True, eq=False)
-class Flight:
+class Flight(Struct, eq=False):
     """One attempt of a request on one engine."""
 
     request: Request

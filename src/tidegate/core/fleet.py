@@ -26,29 +26,36 @@ class Fleet:
         self._settings = settings
         self._pools: dict[tuple[str, str, Role, int], Pool] = {}
         self._routes: dict[tuple[str, tuple[str, ...], int, str | None], Route] = {}
+        self._widest: dict[str, Route] = {}
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         self._pools.clear()
         self._routes.clear()
+        self._widest.clear()
         for engine in self.engines.values():
             engine.pools.clear()
 
     def route(self, request: Request) -> Route | None:
         """`None` if no bucket fits."""
         model, buckets = self.models[request.model], self._settings.buckets
-        fitting = fitting_buckets(request, self._settings) if len(buckets) > 1 or request.exact else buckets
+        tiers = model.context_tiers
+        if len(buckets) == 1 and len(tiers) <= 1 and not request.exact and request.pinned_engine is None:
+            return self.widest_route(request.model)
+        fitting = fitting_buckets(request, self._settings)
         if not fitting:
             return None
         # A prompt that seems too long for every engine goes to the largest, which decides.
-        tiers = model.context_tiers
         tier = bisect_left(tiers, context_tokens(request), hi=len(tiers) - 1) if len(tiers) > 1 else 0
         least_context = tiers[tier] if tier else 0
         return self._route(model, fitting, least_context, request.pinned_engine)
 
     def widest_route(self, model: str) -> Route:
         """Every engine that a request for the model could get, whatever its length."""
-        return self._route(self.models[model], self._settings.buckets, 0, None)
+        route = self._widest.get(model)
+        if route is None:
+            route = self._widest[model] = self._route(self.models[model], self._settings.buckets, 0, None)
+        return route
 
     def learn_models(self, engine: Engine) -> None:
         for card in engine.info.models:

@@ -40,8 +40,8 @@ class Model:
             self.tokens_per_byte.add(prompt_tokens, size, KEEP)
 
     def expected_output_tokens(self, request: Request) -> float:
-        limit = request.max_output_tokens
-        return request.sequences * min(self._output_tokens.value, math.inf if limit is None else limit)
+        usual, limit = self._output_tokens.value, request.max_output_tokens
+        return request.sequences * (usual if limit is None or usual < limit else limit)
 
     def on_answer(self, request: Request, engine_token_s: float) -> None:
         self._output_tokens.add(request.output_tokens, request.sequences, KEEP)

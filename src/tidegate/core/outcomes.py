@@ -1,7 +1,8 @@
 """The closed sets of ways in which a request can end."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 
 class Outcome(StrEnum):
@@ -10,6 +11,9 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"  # the client left
     INVALID = "invalid"  # the engine answered 4xx
     FAILED = "failed"
+
+
+COMPLETED = Outcome.COMPLETED  # reading an enum's attribute is slow enough to show on the relay path
 
 
 class Reason(StrEnum):
@@ -31,15 +35,13 @@ class Reason(StrEnum):
     NO_BUCKET = "no_bucket"
 
 
-@dataclass(frozen=True, slots=True)
-class Refusal:
+class Refusal(Struct, frozen=True, gc=False):
     reason: Reason
     retry_after_s: float
     held_by: tuple[str, ...] = ()  # the caps and pacing holds that kept its engines closed
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct, gc=False):
     """Token counts as the engine reported them."""
 
     prompt_tokens: int

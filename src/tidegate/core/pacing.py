@@ -52,7 +52,7 @@ def hold(
     prefill = engine.prefill
     pending_s = prefill.pending_work_tokens * prefill.token_s
     # Twice the latency keeps a distant or parallel engine fed, as a TCP window does.
-    if pending_s >= max(PREFILL_HORIZON_S, 2 * prefill.latency_s):
+    if pending_s >= PREFILL_HORIZON_S and pending_s >= 2 * prefill.latency_s:
         return Hold.PREFILL
     if snapshot is not None and _is_queueing(engine, snapshot):
         return Hold.ENGINE_QUEUE

@@ -1,6 +1,7 @@
 """Which engine probably holds which prefix: each cache is mirrored as an LRU of its capacity."""
 
 from bisect import bisect_left
+from collections.abc import Container, Sequence
 
 from tidegate.core.engine import Engine
 from tidegate.core.request import Request
@@ -10,12 +11,19 @@ MAX_BLOCKS_PER_ENGINE = 32_768
 
 
 def cached_tokens(engine: Engine, request: Request) -> int:
-    blocks, cached = request.blocks, engine.cached_blocks
-    if not blocks or blocks[0] not in cached:
+    if not request.blocks:
         return 0
-    # A block is touched after those that follow it, so what is held is always a prefix.
-    held = bisect_left(blocks, True, key=lambda block: block not in cached)
-    return min(int(held * request.block_tokens), request.prompt_tokens)
+    tokens = int(_known_blocks(request.blocks, engine.cached_blocks) * request.block_tokens)
+    return tokens if tokens < request.prompt_tokens else request.prompt_tokens
+
+
+def _known_blocks(blocks: Sequence[int], known: Container[int]) -> int:
+    """A block is touched after those that follow it, so what is known is always a prefix."""
+    if blocks[0] not in known:
+        return 0
+    if blocks[-1] in known:
+        return len(blocks)
+    return bisect_left(blocks, True, key=lambda block: block not in known)
 
 
 class PrefixIndex:
@@ -27,20 +35,19 @@ class PrefixIndex:
 
     def holder(self, request: Request) -> Engine | None:
         """The engine that was last sent the longest known prefix of this prompt."""
-        blocks, latest = request.blocks, self._latest
-        if not blocks or blocks[0] not in latest:
-            return None
-        known = bisect_left(blocks, True, key=lambda block: block not in latest)
-        return latest[blocks[known - 1]]
+        known = _known_blocks(request.blocks, self._latest) if request.blocks else 0
+        return self._latest[request.blocks[known - 1]] if known else None
 
     def remember(self, engine: Engine, request: Request) -> None:
         if not request.blocks:
             return
-        cached, latest = engine.cached_blocks, self._latest
-        for block in reversed(request.blocks):
-            cached[block] = None
-            cached.move_to_end(block)
-            latest[block] = engine
+        cached, last_first = engine.cached_blocks, dict.fromkeys(reversed(request.blocks), engine)
+        self._latest.update(last_first)
+        for block in last_first:
+            if block in cached:
+                cached.move_to_end(block)
+            else:
+                cached[block] = None
         capacity_tokens = engine.info.kv_capacity_tokens or ASSUMED_CAPACITY_TOKENS
         self.trim(engine, min(int(capacity_tokens / request.block_tokens), MAX_BLOCKS_PER_ENGINE))
 

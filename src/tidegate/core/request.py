@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from tidegate.core.order import Rank
 from tidegate.core.outcomes import Outcome, Refusal
@@ -31,8 +32,7 @@ class Stage(Enum):
 NEW, WAITING, RUNNING, DONE = Stage
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     # Known on arrival.
     id: str
     arrival_s: float
@@ -91,6 +91,8 @@ class Request:
 
     def in_time(self, end_s: float) -> bool:
         """Whether an answer that was complete at `end_s` met the targets."""
+        if self.ttft_target_s is None and self.tpot_target_s is None:
+            return True
         ttft_s, tpot_s = self.ttft_target_s or math.inf, self.tpot_target_s or math.inf
         decode_s = tpot_s * max(self.output_tokens / self.sequences - 1, PACE_GRACE_TOKENS)
         if self.first_token_s is None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import Struct
+
 from tidegate.core.engine import Engine
 from tidegate.core.lanes import Lanes
 from tidegate.core.models import Model
@@ -25,7 +27,7 @@ class Stages(NamedTuple):
     prefill: Pool | None
 
 
-class Placement(NamedTuple):
+class Placement(Struct):
     engine: Engine
     prefill_engine: Engine | None
     why: str

@@ -16,6 +16,7 @@ class Snapshot:
 
     def __init__(self, report: LoadReport, engine: Engine, asked_s: float, received_s: float) -> None:
         self.report = report
+        self.reported_sequences = (report.running or 0) + (report.waiting or 0)
         self.asked_s = asked_s
         self.received_s = received_s
         # Waiters that two reports in a row show are stuck, not just passing between two steps.

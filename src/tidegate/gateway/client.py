@@ -25,7 +25,7 @@ LAST_CHUNK = b"0\r\n\r\n"
 
 class ClientConnection(asyncio.Protocol):
     def __init__(self, gateway: Gateway) -> None:
-        self.gateway = gateway
+        self.gateway, self._add_step = gateway, gateway.steps.add
         self.responder: Responder | None = None
         self.deadline_s = math.inf
         self.is_full = False
@@ -37,6 +37,7 @@ class ClientConnection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._body: bytes | bytearray = b""
         self._head_bytes = self._wire_bytes = 0
+        self._unsent = b""
 
     @property
     def owes_answer(self) -> bool:
@@ -69,7 +70,10 @@ class ClientConnection(asyncio.Protocol):
                 )
         if self._in_head or self._in_body:
             self._meter(received_bytes)
-        self._next_request()
+        if self._answering or len(self._requests) > 1:
+            self._next_request()  # it may have to stop the next read
+        else:
+            self._add_step(self._next_request)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.gateway.clients.discard(self)
@@ -104,7 +108,7 @@ class ClientConnection(asyncio.Protocol):
             self.responder.on_error(error)
         elif self._in_head or self._in_body:
             self._reject(error)
-        self.transport.close()
+        self._add_step(self.transport.close)
 
     # The parser calls these.
 
@@ -130,14 +134,12 @@ class ClientConnection(asyncio.Protocol):
             if headers[b"transfer-encoding"].strip().lower() != b"chunked" or self._version() != "1.1":
                 raise ApiError(400, "The only transfer encoding that is accepted is HTTP/1.1's `chunked`.")
             self.gateway.keyring.check_upload(headers)
-        elif (length := int(headers.get(b"content-length", 0))) > min(
-            SMALL_BODY_BYTES, config.max_body_bytes
-        ):
-            if length > config.max_body_bytes:
-                raise _body_too_large(config.max_body_bytes)
+        elif (length := int(headers.get(b"content-length", 0))) > config.max_body_bytes:
+            raise _body_too_large(config.max_body_bytes)
+        elif length > SMALL_BODY_BYTES:
             self.gateway.keyring.check_upload(headers)
         if b"expect" in headers and not self._answering:
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, piece: bytes) -> None:
         gateway = self.gateway
@@ -175,10 +177,10 @@ class ClientConnection(asyncio.Protocol):
         head = self._head(status, headers) + (
             b"transfer-encoding: chunked\r\n\r\n" if self._chunked else b"\r\n"
         )
-        self.transport.write(head + self._frame(data))
+        self._send(head + self._frame(data))
 
     def write(self, data: bytes) -> None:
-        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def end_stream(self, data: bytes) -> None:
         self._finish(self._frame(data) + LAST_CHUNK if self._chunked else data)
@@ -199,16 +201,30 @@ class ClientConnection(asyncio.Protocol):
         if self.transport.is_closing():
             return
         self.deadline_s = monotonic() + self.gateway.config.client_timeout_secs
-        self.transport.write(last_bytes)
+        self._send(last_bytes)
         if self._keep_alive:
             if self._requests or self._in_body:
                 self.gateway.loop.call_soon(self._resume)
         elif self._parser is None and self.transport.can_write_eof():
             self.deadline_s = monotonic() + LINGER_S
             self._requests.clear()
+            self._flush()
             self.transport.write_eof()
         else:
+            self._flush()
             self.transport.close()
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += data
+        if len(self._unsent) > SMALL_BODY_BYTES:
+            self._flush()  # at once, so that backpressure is not late
+        else:
+            self._add_step(self._flush)
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
 
     def _next_request(self) -> None:
         if not self._requests or self.transport.is_closing():

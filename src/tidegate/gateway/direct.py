@@ -13,7 +13,7 @@ from tidegate.gateway.intake import request_id
 from tidegate.gateway.keys import Caller
 from tidegate.gateway.messages import HttpRequest, Reply, text_header_lines
 from tidegate.gateway.offload import LARGE_BODY_BYTES
-from tidegate.gateway.outgoing import forwarded_headers
+from tidegate.gateway.outgoing import is_forwarded
 from tidegate.wire.apis import Api
 from tidegate.wire.body import edit, outline, read_fields
 from tidegate.wire.errors import ApiError
@@ -66,7 +66,9 @@ async def _first_answer(gateway: Gateway, http: HttpRequest, workers: list[Worke
 async def _ask(gateway: Gateway, http: HttpRequest, worker: Worker) -> Reply:
     own_id, config = request_id(http), gateway.config
     headers = {
-        name.decode(): value.decode(errors="replace") for name, value in forwarded_headers(http.headers)
+        name.decode(): value.decode(errors="replace")
+        for name, value in http.headers.items()
+        if is_forwarded(name)
     }
     headers |= {"host": worker.host_header, "x-request-id": own_id}
     if worker.api_key is not None:

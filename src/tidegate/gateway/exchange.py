@@ -7,11 +7,12 @@ request nothing: it returns to its place in the queue, and errors have the same 
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from tidegate.core.engine import Flight
-from tidegate.core.outcomes import Outcome, Usage
+from tidegate.core.outcomes import COMPLETED, Outcome, Usage
 from tidegate.core.request import Request
 from tidegate.gateway.messages import HOP_BY_HOP, HttpRequest, Reply, error_reply, header_lines
 from tidegate.gateway.outgoing import INCLUDE_USAGE, Changes, changes_for, message_for
@@ -127,7 +128,7 @@ class Exchange:
 
     def on_broken(self, cause: str) -> None:
         if self._is_relaying and self._has_whole_stream():
-            return self._end_stream(b"", Outcome.COMPLETED)
+            return self._end_stream(b"", COMPLETED)
         self.gateway.registry.suspect(self._worker)
         self.on_failure(ApiError(502, f"The engine {cause}."), self.request.flight)
 
@@ -167,7 +168,7 @@ class Exchange:
 
     def on_client_left(self) -> None:
         # OpenAI's clients hang up at `[DONE]`, which can be before the body's last chunk.
-        self._finish(Outcome.COMPLETED if self._has_whole_stream() else Outcome.CANCELLED)
+        self._finish(COMPLETED if self._has_whole_stream() else Outcome.CANCELLED)
 
     def on_client_full(self, full: bool) -> None:
         if self._connection is not None:
@@ -182,7 +183,7 @@ class Exchange:
     # Inside.
 
     def _on_plain_data(self, data: bytes, complete: bool) -> None:
-        outcome = Outcome.COMPLETED if self.status < 300 else Outcome.FAILED
+        outcome = COMPLETED if self.status < 300 else Outcome.FAILED
         if self._is_relaying:
             return self._end_stream(data, outcome) if complete else self.client.write(data)
         if not complete:
@@ -221,7 +222,7 @@ class Exchange:
         if stream.error is not None:
             self._end_stream(events, Outcome.FAILED, request.flight if stream.error[0] >= 500 else None)
         elif complete and stream.is_whole:
-            self._end_stream(events, Outcome.COMPLETED)
+            self._end_stream(events, COMPLETED)
         elif complete:
             error = ApiError(502, "The engine ended its stream before the answer was complete.")
             self._end_stream(events + self.api.error_event(error), Outcome.FAILED, request.flight)
@@ -275,18 +276,17 @@ class Exchange:
         self._finish(outcome, culprit)
 
     def _finish(self, outcome: Outcome, culprit: Flight | None = None) -> None:
+        if self.request.owner is not None:
+            self.request.owner = None
+            self._hang_up()
+            self.gateway.steps.add(partial(self._settle, outcome, culprit))
+
+    def _settle(self, outcome: Outcome, culprit: Flight | None) -> None:
         gateway, request, prompt, now = self.gateway, self.request, self.prompt, monotonic()
-        if request.owner is None:
-            return
-        request.owner = None
-        self._hang_up()
-        if self._stream is not None:
-            self.usage = self._stream.usage
-        if self.usage is not None and prompt is not None and not prompt.counted_tokens:
-            gateway.dispatcher.fleet.models[request.model].calibrate(
-                prompt.text_bytes, self.usage.prompt_tokens
-            )
-        gateway.dispatcher.finish(request, outcome, now, self.usage, culprit)
-        gateway.telemetry.on_end(self, now)
-        if outcome is not Outcome.REFUSED:  # refusals are made inside that very loop
+        usage = self.usage = self._stream.usage if self._stream else self.usage
+        if usage is not None and prompt is not None and not prompt.counted_tokens:
+            gateway.dispatcher.fleet.models[request.model].calibrate(prompt.text_bytes, usage.prompt_tokens)
+        gateway.dispatcher.finish(request, outcome, now, usage, culprit)
+        if gateway.dispatcher.decisions:
             gateway.carry_out()
+        gateway.steps.add(partial(gateway.telemetry.on_end, self, now))

@@ -29,6 +29,7 @@ from tidegate.gateway.refusals import refusal_error
 from tidegate.gateway.reload import Reloader, tokenizer_paths
 from tidegate.gateway.status.census import CensusTaker
 from tidegate.gateway.status.history import History
+from tidegate.gateway.steps import Steps
 from tidegate.gateway.stored_answers import StoredAnswers
 from tidegate.gateway.telemetry import Telemetry
 from tidegate.gateway.turns import Turns
@@ -54,7 +55,8 @@ class Gateway:
         self.registry = Registry(self.dispatcher, config, self.carry_out)
         self.telemetry = Telemetry(config)
         self.history, self.census = History(self), CensusTaker(self)
-        self.upstreams = Upstreams(self.loop)
+        self.steps = Steps(self.loop)
+        self.upstreams = Upstreams(self.loop, self.steps)
         self.turns = Turns(self.loop)
         self.offload = Offload()
         self.stored_answers = StoredAnswers()

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _is_plain_id = re.compile(rb"[!-~]{1,128}").fullmatch
 _ID_PREFIX = secrets.token_hex(8)
-_serial = count()
+_serial = count(10**8)
 _OPTIONAL_HEADERS = frozenset(
     b"x-session-id x-sgl-routing-key x-tidegate-class x-tidegate-ttft-slo-ms x-tidegate-tpot-slo-ms "
     b"x-sgl-ttft-slo-ms x-sgl-tps-slo".split()
@@ -39,7 +39,7 @@ _OPTIONAL_HEADERS = frozenset(
 
 def request_id(http: HttpRequest) -> str:
     given = http.headers.get(b"x-request-id")
-    return given.decode() if given and _is_plain_id(given) else f"{_ID_PREFIX}{next(_serial):08x}"
+    return given.decode() if given and _is_plain_id(given) else f"{_ID_PREFIX}{next(_serial)}"
 
 
 def take_in(gateway: Gateway, client: ClientConnection, http: HttpRequest, api: Api) -> None:
@@ -51,10 +51,17 @@ def take_in(gateway: Gateway, client: ClientConnection, http: HttpRequest, api: 
         )
     fields = read_fields(api, http.body)
     request = _describe(gateway, http, api, fields, caller, now)
-    exchange = Exchange(gateway, client, http, api, fields, None, request)
-    if gateway.dispatcher.screen(request, now):
-        _submit(gateway, exchange, measure(api, fields, request.model), now)
-    gateway.carry_out()
+    gateway.steps.add(partial(_admit, gateway, Exchange(gateway, client, http, api, fields, None, request)))
+
+
+def _admit(gateway: Gateway, exchange: Exchange) -> None:
+    request, now = exchange.request, monotonic()
+    try:
+        if gateway.dispatcher.screen(request, now):
+            _submit(gateway, exchange, measure(exchange.api, exchange.fields, request.model), now)
+    except Exception as error:
+        gateway.fail(exchange.client, exchange.http, exchange.api, error)
+    gateway.steps.add(gateway.carry_out)
 
 
 async def _take_in_slowly(
@@ -152,7 +159,9 @@ def _submit(gateway: Gateway, exchange: Exchange, prompt: Prompt, now: float) ->
     tokens = prompt.counted_tokens
     if not prompt.exact:
         tokens += gateway.dispatcher.fleet.models[request.model].estimate_tokens(prompt.text_bytes)
-    request.prompt_tokens, request.input_tokens = tokens, round(tokens * prompt.longest_share)
+    request.prompt_tokens = tokens
+    if prompt.count > 1:
+        request.input_tokens = round(tokens * prompt.longest_share)
     request.exact, request.blocks, request.block_tokens = (
         prompt.exact,
         prompt.blocks,

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from functools import lru_cache
 from typing import NamedTuple
 
 from tidegate.config.secrets import key_digest
@@ -48,7 +49,7 @@ class Keyring:
                 return self._default
         claimed = headers.get(b"x-tenant-id")
         name = header_text(claimed) if claimed else address
-        return self._by_name.get(name) or Caller(Tenant(name=name), None, self._user_header)
+        return self._by_name.get(name) or _stranger(name, self._user_header)
 
     def check_upload(self, headers: Headers) -> None:
         """Spare the memory for a large body that would be turned away."""
@@ -73,6 +74,11 @@ class Keyring:
         return Caller(
             tenant, config, _header_name(config.user_header) or self._user_header, bool(config.keys)
         )
+
+
+@lru_cache(maxsize=4096)
+def _stranger(name: str, user_header: bytes | None) -> Caller:
+    return Caller(Tenant(name=name), None, user_header)
 
 
 def _header_name(name: str | None) -> bytes | None:

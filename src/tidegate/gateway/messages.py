@@ -1,10 +1,10 @@
 """HTTP messages between the connection and the handlers."""
 
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
+from msgspec import Struct
 
 from tidegate.wire.apis import CHAT, Api
 from tidegate.wire.errors import ApiError
@@ -16,8 +16,7 @@ HOP_BY_HOP = frozenset(
 )
 
 
-@dataclass(slots=True)
-class HttpRequest:
+class HttpRequest(Struct, gc=False):
     method: bytes
     target: bytes  # with its query
     path: bytes

@@ -22,10 +22,8 @@ _DROPPED = HOP_BY_HOP | {
 }
 
 
-def forwarded_headers(headers: dict[bytes, bytes]) -> list[tuple[bytes, bytes]]:
-    return [
-        header for header in headers.items() if header[0] not in _DROPPED and header[0][:11] != b"x-override-"
-    ]
+def is_forwarded(name: bytes) -> bool:
+    return name not in _DROPPED and not name.startswith(b"x-override-")
 
 
 def changes_for(exchange: Exchange, worker: Worker) -> Changes:
@@ -56,15 +54,18 @@ def changes_for(exchange: Exchange, worker: Worker) -> Changes:
 def message_for(exchange: Exchange, worker: Worker, changes: Changes) -> list[Buffer]:
     http = exchange.http
     body: list[Buffer] = edit(http.body, changes, exchange.spans) if changes else [http.body]
-    lines = [b"%b: %b\r\n" % header for header in forwarded_headers(http.headers)]
+    lines = b""
+    for name, value in http.headers.items():
+        if is_forwarded(name):
+            lines += b"%b: %b\r\n" % (name, value)
     if worker.api_key is not None:
-        lines.append(f"authorization: Bearer {worker.api_key}\r\n".encode())
+        lines += f"authorization: Bearer {worker.api_key}\r\n".encode()
     head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%b%bcontent-length: %d\r\n\r\n" % (
         worker.base_path.encode(),
         http.target,
         worker.host_header.encode(),
         exchange.id_header,
-        b"".join(lines),
+        lines,
         sum(map(len, body)),
     )
     return [head, *body]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidegate.config.serve import ServeConfig
-from tidegate.core.outcomes import Outcome, Reason
+from tidegate.core.outcomes import COMPLETED, Outcome, Reason
 from tidegate.gateway.messages import HttpRequest
 from tidegate.gateway.request_logs import RequestLogs
 from tidegate.wire.errors import ApiError
@@ -79,7 +79,7 @@ class Telemetry:
         prompt_tokens = exchange.usage.prompt_tokens if exchange.usage else request.prompt_tokens
         wait_s = (started_s or now) - request.arrival_s
         self.logs.on_end(exchange, prompt_tokens, wait_s, now)
-        is_good = request.outcome is Outcome.COMPLETED and request.in_time(now)
+        is_good = request.outcome is COMPLETED and request.in_time(now)
         of_model = self.by_model.get(request.model) or self.by_model.setdefault(request.model, Totals())
         for totals in (
             self.by_tenant.get(request.tenant.name) or self._new_tenant(request.tenant.name),

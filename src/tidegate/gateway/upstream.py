@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 from time import monotonic
 from typing import Protocol, cast
@@ -10,8 +11,11 @@ from typing import Protocol, cast
 import httptools
 
 from tidegate.fleet.worker import Worker
+from tidegate.gateway.steps import Steps
+from tidegate.gateway.turns import SMALL_BODY_BYTES
 from tidegate.wire.body import Buffer
 
+log = logging.getLogger("tidegate")
 IDLE_S = 4.0  # engines close theirs after five seconds, and reuse must not race that
 STALE_WITHIN_S = 1.0  # a reused connection that closes this soon was closed before we wrote
 MAX_HEAD_BYTES = 2**20
@@ -28,8 +32,9 @@ class Receiver(Protocol):
 
 
 class Upstreams:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, steps: Steps) -> None:
         self.loop = loop
+        self.steps = steps
         self.connections: set[EngineConnection] = set()
         self.idle: dict[Worker, dict[EngineConnection, None]] = {}
 
@@ -59,7 +64,7 @@ class EngineConnection(asyncio.Protocol):
     def __init__(self, upstreams: Upstreams, worker: Worker) -> None:
         self.worker = worker
         self.deadline_s = math.inf
-        self._upstreams = upstreams
+        self._upstreams, self._add_step = upstreams, upstreams.steps.add
         self._transport: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._receiver: Receiver | None = None
@@ -75,19 +80,15 @@ class EngineConnection(asyncio.Protocol):
     def send(
         self, message: list[Buffer], receiver: Receiver, connect_s: float, now: float, deadline_s: float
     ) -> None:
-        self._receiver, self._message, self._connect_s, self.deadline_s = (
-            receiver,
-            message,
-            connect_s,
-            deadline_s,
-        )
+        self._receiver, self._message = receiver, message
+        self._connect_s, self.deadline_s = connect_s, deadline_s
         self._status = self._head_bytes = 0
         self._headers, self._has_head, self._complete = {}, False, False
         if self._transport is None:
             self._connect()
         else:
             self._stale_until_s = now + STALE_WITHIN_S
-            self._transport.writelines(message)
+            self._add_step(self._write)
 
     def is_closing(self) -> bool:
         return self._transport is None or self._transport.is_closing()
@@ -125,29 +126,24 @@ class EngineConnection(asyncio.Protocol):
             self._transport.writelines(self._message)
 
     def data_received(self, data: bytes) -> None:
-        receiver = self._receiver
-        if receiver is None:
+        if self._receiver is None:
             return self.close()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self._break("sent invalid HTTP")
-        if not self._has_head:
-            self._message = None
-            if not self._status:
-                self._head_bytes += len(data)
-                return self._break("sent endless headers") if self._head_bytes > MAX_HEAD_BYTES else None
-            self._has_head = True
-            receiver.on_head(self._status, self._headers)
-        body = b"".join(self._pieces)
-        self._pieces.clear()
-        if self._complete:
-            self._release()
-            receiver.on_data(body, True)
-        elif body:
-            receiver.on_data(body, False)
+        self._message = None
+        if not self._status:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._break("sent endless headers")
+        elif len(data) > SMALL_BODY_BYTES:
+            self._deliver()  # at once, so that a slow client can stop the next read
+        else:
+            self._add_step(self._deliver)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._deliver()
         self._transport, receiver, headers = None, self._receiver, self._headers
         del self._parser
         if receiver is not None and self._message is not None and monotonic() < self._stale_until_s:
@@ -178,6 +174,30 @@ class EngineConnection(asyncio.Protocol):
         self._complete, self._reusable = bool(self._status), self._parser.should_keep_alive()
 
     # Inside.
+
+    def _write(self) -> None:
+        if self._message is not None and self._transport is not None:
+            self._transport.writelines(self._message)
+
+    def _deliver(self) -> None:
+        receiver = self._receiver
+        if receiver is None or not self._status:
+            return
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        try:
+            if not self._has_head:
+                self._has_head = True
+                receiver.on_head(self._status, self._headers)
+            if self._complete:
+                self._release()
+                receiver.on_data(body, True)
+            elif body:
+                receiver.on_data(body, False)
+        except Exception:
+            log.exception("An answer failed inside the gateway.")
+            self.close()
+            receiver.on_broken("sent an answer that the gateway could not relay")
 
     def _connect(self) -> None:
         self._stale_until_s = 0.0

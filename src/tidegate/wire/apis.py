@@ -66,6 +66,7 @@ class Api:
     stores_answers: bool = False
     has_token: Callable[[Event], bool] = bool
     token_marker: bytes = b"data:"  # stands once in every event that carries a token
+    usage_marker: bytes = b'_tokens"'  # stands in every event that reports usage
     end_markers: tuple[bytes, ...] = ()  # a whole stream ends with one of these
     error_body: Callable[[ApiError], bytes] = ApiError.openai_body
     error_event: Callable[[ApiError], bytes] = _openai_event
@@ -105,6 +106,7 @@ OLLAMA = Api(
     ("tools", "system", "messages", "prompt"),
     streams_by_default=True,
     token_marker=b"\n",
+    usage_marker=b'_count"',
     end_markers=(b'"done":true', b'"done": true'),
     error_body=_ollama_body,
     error_event=_ollama_event,

@@ -1,10 +1,14 @@
 """The size of a prompt and the hashes of its prefixes, from its decoded text and without a tokenizer."""
 
 from array import array
-from dataclasses import dataclass
+from collections.abc import Iterable
+from itertools import accumulate, count
+from operator import xor
+from struct import unpack_from
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tidegate.wire.apis import Api
@@ -23,13 +27,12 @@ _MEDIA_TYPES = {
     "file",
     "input_file",
 }
-_MARKUP = {"type", "cache_control"}  # not part of the text, and a cache marker moves from turn to turn
+_MARKUP = {"type", "images", "cache_control"}  # not text, and a cache marker moves from turn to turn
 
 _decode = msgspec.json.Decoder().decode
 
 
-@dataclass(slots=True)
-class Prompt:
+class Prompt(Struct, gc=False):
     text_bytes: int = 0
     counted_tokens: int = 0  # token ids, or a tokenizer's count, or what media cost
     count: int = 1  # the prompts in a list
@@ -51,7 +54,7 @@ def measure(api: Api, fields: Fields, model: str) -> Prompt:
         ]
         if api.prompt_lists and len(parts) == 1 and isinstance(parts[0], list) and parts[0]:
             return _measure_list(parts[0], model)
-        return _measure_text(parts, model)
+        return _measure_text(parts[0] if len(parts) == 1 and isinstance(parts[0], list) else parts, model)
     except (ValueError, RecursionError) as error:
         raise invalid_json(error) from None
 
@@ -83,23 +86,23 @@ def _measure_text(parts: list[Any], model: str) -> Prompt:
     return _hashed(Prompt(len(data), media * MEDIA_TOKENS), data, model)
 
 
-def _collect(value: Any, texts: list[str]) -> int:
+def _collect(values: Iterable[Any], texts: list[str]) -> int:
     """Gather the strings of a message tree, and count its media. Each stands in by its fingerprint."""
-    if isinstance(value, list):
-        children = value
-    elif not isinstance(value, dict):
-        return 0
-    elif _is_media(value):
-        texts.append(xxh3_64_hexdigest(msgspec.json.encode(value)))
-        return 1
-    else:
-        children = [child for name, child in value.items() if name not in _MARKUP]
     media = 0
-    for child in children:
-        if isinstance(child, str):
-            texts.append(child)
+    for value in values:
+        if type(value) is str:
+            texts.append(value)
+        elif type(value) is list:
+            media += _collect(value, texts)
+        elif type(value) is not dict:
+            continue
+        elif _MARKUP.isdisjoint(value):
+            media += _collect(value.values(), texts)
+        elif _is_media(value):
+            texts.append(xxh3_64_hexdigest(msgspec.json.encode(value)))
+            media += 1
         else:
-            media += _collect(child, texts)
+            media += _collect([child for name, child in value.items() if name not in _MARKUP], texts)
     return media
 
 
@@ -112,8 +115,9 @@ def _is_media(part: dict[str, Any]) -> bool:
 
 def _hashed(prompt: Prompt, data: bytes, model: str) -> Prompt:
     if len(data) >= BLOCK_BYTES:
-        chain = xxh3_64_intdigest(model.encode())  # models and adapters share no cache
-        ends = range(BLOCK_BYTES, min(len(data), MAX_HASHED_BYTES) + 1, BLOCK_BYTES)
-        prompt.blocks = [chain := xxh3_64_intdigest(data[end - BLOCK_BYTES : end], chain) for end in ends]
+        pieces = unpack_from(f"{BLOCK_BYTES}s" * (min(len(data), MAX_HASHED_BYTES) // BLOCK_BYTES), data)
+        # Each is seeded by its place and its model, and chained to those before it, without a Python loop.
+        seeds = count(xxh3_64_intdigest(model.encode()) >> 1)
+        prompt.blocks = list(accumulate(map(xxh3_64_intdigest, pieces, seeds), xor))
         prompt.block_share = BLOCK_BYTES / len(data)
     return prompt

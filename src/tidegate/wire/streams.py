@@ -69,8 +69,7 @@ class EventStream:
         """Return the events that these bytes complete."""
         if self._partial or not data.endswith(self._end):
             data = self._whole_events(data)
-        find = data.find
-        if self.started and find(b'"error"') < 0 and find(b'_tokens"') < 0 and find(b'_count"') < 0:
+        if self.started and data.find(b'"error"') < 0 and data.find(self._api.usage_marker) < 0:
             self.tokens = data.count(self._api.token_marker)
         else:
             data = self._read(data)

@@ -4,6 +4,8 @@ A prefill delays its own request and every sequence beside it, so the choice is 
 least prompt work times sequences. A product needs no weights to tune.
 """
 
+from functools import partial
+
 from tidegate.core.engine import Engine
 from tidegate.core.pacing import Hold
 from tidegate.core.policies.contract import Pick, Policy
@@ -28,7 +30,7 @@ class Auto(Policy):
         elif holder is not None and holder not in engines:
             engines.append(holder)
         if len(engines) > 1:
-            engines.sort(key=lambda engine: self._delay(engine, request, now))
+            engines.sort(key=partial(self._delay, request, now))
         for engine in engines:
             if holder is not None and self._should_wait(pool, holder, engine, request, now):
                 return Pick(holder, "prefix", later=True)
@@ -36,7 +38,7 @@ class Auto(Policy):
                 return Pick(engine, "prefix" if engine is holder else "least_delay")
         return None
 
-    def _delay(self, engine: Engine, request: Request, now: float) -> float:
+    def _delay(self, request: Request, now: float, engine: Engine) -> float:
         own_tokens = request.prompt_tokens - cached_tokens(engine, request) + REQUEST_OVERHEAD_TOKENS
         return (engine.prefill.pending_work_tokens + own_tokens) * (self.load(engine, request, now) + 1)
 

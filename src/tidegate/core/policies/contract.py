@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from random import Random
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tidegate.core.engine import Engine
 from tidegate.core.gate import Gate
@@ -12,7 +13,7 @@ from tidegate.core.prefixes import PrefixIndex
 from tidegate.core.request import Request
 
 
-class Pick(NamedTuple):
+class Pick(Struct):
     engine: Engine
     why: str
     later: bool = False  # it has no room now, but is worth waiting for
@@ -47,8 +48,9 @@ class Policy(ABC):
         snapshot = engine.snapshot(now, self.gate.settings.report_stale_s)
         if snapshot is None:
             return engine.sequences
-        report = snapshot.report
-        reported = (report.running or 0) + (report.waiting or 0) + snapshot.added_sequences
-        sequences = max(engine.sequences, reported)
-        is_adapter = request.route is not None and request.route.model.card.parent is not None
-        return 2 * sequences + 4 if is_adapter and request.model not in report.active_adapters else sequences
+        sequences = snapshot.reported_sequences + snapshot.added_sequences
+        if sequences < engine.sequences:
+            sequences = engine.sequences
+        if request.route is not None and request.route.model.card.parent is not None:
+            return sequences if request.model in snapshot.report.active_adapters else 2 * sequences + 4
+        return sequences
