@@ -1,13 +1,16 @@
 """The `tidegate` command. Each subcommand is a module with `add_arguments(parser)` and `run(flags)`."""
 
+import resource
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
 from tidegate.config.errors import ConfigError, suggestion
 from tidegate.config.other_routers import FLAG_ADVICE
 
+MAX_OPEN_FILES = 2**16
 COMMANDS = {
     "serve": "Run the gateway, for the embedded engine or for engines that already run.",
     "engine": "Run the embedded engine alone.",
@@ -44,12 +47,21 @@ def main(argv: list[str] | None = None) -> int:
         command = import_module(f"tidegate.cli.{words[0]}")
         parser = Parser(prog=f"tidegate {words[0]}", description=COMMANDS[words[0]], allow_abbrev=False)
         command.add_arguments(parser)
+        _raise_open_file_limit()
         return int(command.run(parser.parse_flags(words[1:])) or 0)
     except ConfigError as error:
         print(f"tidegate: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _raise_open_file_limit() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS states a limit that it does not grant
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (MAX_OPEN_FILES if most == resource.RLIM_INFINITY else most, most)
+        )
 
 
 def _overview(words: list[str]) -> int:

@@ -1,7 +1,5 @@
 """`tidegate replay`."""
 
-import contextlib
-import resource
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
@@ -59,9 +57,6 @@ def run(flags: Namespace) -> int:
     server = target(flags, flags.patience_secs)
     rows = traffic.at_chosen_rate(traffic.read_rows(flags), flags)
     traffic.check_warm_up(rows, flags)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS states a limit that it does not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     results, lags_s = uvloop.run(_replay(server, rows))
     summary = summarize(server.url.partition("//")[2], results, flags.warm_up_secs or 0)
     lag_ms = spread_ms(lags_s)

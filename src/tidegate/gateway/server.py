@@ -4,11 +4,9 @@ import asyncio
 import gc
 import ipaddress
 import logging
-import resource
 import signal
 import ssl
 from collections.abc import Callable
-from contextlib import suppress
 from time import monotonic
 
 import uvloop
@@ -27,7 +25,6 @@ log = logging.getLogger("tidegate")
 BACKLOG = 8192
 POLL_S = 0.05
 LAST_WORDS_S = 1.0
-MAX_OPEN_FILES = 2**20
 YOUNG_OBJECTS = 20_000  # a request leaves no cycles, so collections find little and can be rare
 
 
@@ -35,10 +32,6 @@ def run(load_config: Callable[[], ServeConfig]) -> int:
     config = load_config()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(config.log_level.upper())
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = MAX_OPEN_FILES if most_files == resource.RLIM_INFINITY else most_files
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
     return uvloop.run(_serve(config, load_config))
 
 
