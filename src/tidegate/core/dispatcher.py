@@ -87,7 +87,10 @@ class Dispatcher:
             holder = self.fleet.prefixes.holder(request)
             cached = cached_tokens(holder, request) if holder else 0
             deadlines.set_deadline(request, route.model, request.prompt_tokens - cached)
-        return self._admit(request, route, now)
+        too_late = bool(route.lanes.levels) and deadlines.waits_too_long(
+            request, route.lanes, self.queue.own_lane(request, route)
+        )
+        return self._admit(request, route, too_late, now)
 
     def on_tokens(self, request: Request, tokens: int, now: float) -> None:
         """A stream has given so many tokens."""
@@ -251,14 +254,10 @@ class Dispatcher:
         if route is None:
             self._refuse(request, Reason.NO_BUCKET, now)
         else:
-            self._admit(request, route, now)
+            self._admit(request, route, False, now)  # it returns to its place, not to the back
 
-    def _admit(self, request: Request, route: Route, now: float) -> None:
+    def _admit(self, request: Request, route: Route, too_late: bool, now: float) -> None:
         room = self.queue.rooms[request.batch]
-        lanes = route.lanes
-        too_late = bool(lanes.levels) and deadlines.waits_too_long(
-            request, lanes, self.queue.own_lane(request, route)
-        )
         self._look_again(route)
         if self._try_start(request, route, room.fits(request) and not too_late, now):
             return None

@@ -19,6 +19,7 @@ class WaitingQueue:
         self.rooms = (Room(settings.interactive, displaces=True), Room(settings.batch, displaces=False))
         self.routes: dict[Route, None] = {}  # those with waiters
         self._batch_floor = settings.batch_floor
+        self._largest_batch_tokens = 0.0  # credit stops here, or a long outage would end in a flood
         self._by_expiry: SortedList[tuple[float, Rank, Request]] = SortedList()
 
     def __len__(self) -> int:
@@ -41,6 +42,8 @@ class WaitingQueue:
             _set_served(account, max(account.served, route.lanes.levels[lane.level].clock))
         share.count(account, request.sequences)
         self.routes[route] = None
+        if request.batch:
+            self._largest_batch_tokens = max(self._largest_batch_tokens, request.cost_tokens)
         self._by_expiry.add((request.expires_s, request.rank, request))
 
     def remove(self, request: Request, now: float) -> None:
@@ -99,7 +102,7 @@ class WaitingQueue:
         model = route.model.base
         if request.batch:
             model.batch_credit_tokens = max(0.0, model.batch_credit_tokens - request.cost_tokens)
-        elif model in self.rooms[True].holdings:
+        elif model in self.rooms[True].holdings and model.batch_credit_tokens < self._largest_batch_tokens:
             model.batch_credit_tokens += request.cost_tokens * self._batch_floor / (1 - self._batch_floor)
         share = self.rooms[request.batch].share(model, request.rank[0])
         if share is None:
