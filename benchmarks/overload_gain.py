@@ -2,8 +2,7 @@
 
 It measures the engine's capacity, and replays the same overload against `tidegate engine`, which takes
 everything, and against `tidegate serve` with nothing but two targets. Beside each figure stands the
-simulator's, from a profile that is fitted to the idle engine. The whole run counts, with its first
-seconds, in which no limit is still in time: a longer overload would show a larger gain.
+simulator's, from a profile that is fitted to the idle engine. The whole run counts, from a cold start.
 """
 
 import argparse
@@ -100,6 +99,8 @@ def main() -> None:
         )
     if unlimited["good_tokens_s"]:
         print(f"Gain: {paced['good_tokens_s'] / unlimited['good_tokens_s']:.1f} times.")
+    else:
+        print("Gain: there is no ratio, as without a limit no answer was in time.")
 
 
 if __name__ == "__main__":
