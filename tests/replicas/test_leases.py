@@ -80,6 +80,19 @@ def test_no_limit_is_passed_through_delays_pauses_deaths_and_an_emptied_store(se
     assert running(burst) == len(burst)
 
 
+def test_an_emptied_store_frees_no_slot_that_is_in_use():
+    world = World(capped(4))
+    first, second = world.nodes
+    held = [first.ask(60) for _ in range(4)]
+    world.run(0.5)
+    first.paused_until_s = world.now + 1
+    world.run(0.1)
+    world.board.clear()
+    latecomer = second.ask()
+    world.run(2)
+    assert running(held) == 4 and latecomer.stage is WAITING
+
+
 @pytest.mark.parametrize("cap", [1, 5])
 def test_two_busy_replicas_take_turns(cap):
     world = World(capped(cap))
