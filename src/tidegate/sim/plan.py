@@ -68,7 +68,7 @@ class Planner:
     def _try(self, engines: int, speed: float, steady: bool = False) -> Trial:
         rows = sped_up(self._rows, speed)
         scenario = dataclasses.replace(
-            self._scenario, engines=engines, name=f"{engines} engines at {speed:.3g}x"
+            self._scenario, engines=engines, name=f"fleet of {engines}, load {speed:.3g}x"
         )
         self.trials.append(Trial(engines, speed, self._play(scenario, _repeated(rows) if steady else rows)))
         return self.trials[-1]
