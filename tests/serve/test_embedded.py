@@ -39,8 +39,16 @@ def child_of(server):
 def test_a_flood_gets_only_answers_and_refusals(tmp_path):
     body = tmp_path / "body.json"
     body.write_text(json.dumps({"messages": HELLO, "temperature": 0.7}))
-    # The short context ends each answer early, which keeps the test quick.
-    flags = ("--no-enable-prefix-caching", "--max-waiting-queue-length", 1, "--max-model-len", 64)
+    # A short context and few slots keep the test quick.
+    flags = (
+        "--no-enable-prefix-caching",
+        "--max-waiting-queue-length",
+        1,
+        "--max-model-len",
+        36,
+        "--max-num-seqs",
+        2,
+    )
     with running("serve", MODEL, *flags) as server:
         command = [require("hey"), "-n", "1000", "-c", "50", "-t", "0", "-m", "POST", "-D", body]
         command += [

@@ -25,6 +25,7 @@ log = logging.getLogger("tidegate")
 BACKLOG = 8192
 POLL_S = 0.05
 LAST_WORDS_S = 1.0
+KEPT_HEAP_BYTES = 4 * 2**20
 YOUNG_OBJECTS = 20_000  # a request leaves no cycles, so collections find little and can be rare
 
 
@@ -55,8 +56,7 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
         if config.model is not None:
             tasks.append(child := asyncio.create_task(supervise(config, gateway.registry)))
             child.add_done_callback(lambda _: stop.set())
-        gc.freeze()
-        gc.set_threshold(YOUNG_OBJECTS)
+        _tune_memory()
         await stop.wait()
         await _drain(gateway, hurry)
         return CANNOT_START if config.model is not None and child.done() else 0
@@ -65,6 +65,14 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await gateway.close()
+
+
+def _tune_memory() -> None:
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+    # Once glibc has freed a block this large, it stops returning each prompt's pages to the kernel
+    # only to fault them in again for the next.
+    bytes(KEPT_HEAP_BYTES)
 
 
 async def _listen(gateway: Gateway, config: ServeConfig) -> str:
