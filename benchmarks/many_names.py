@@ -9,7 +9,6 @@ import argparse
 import asyncio
 from collections import Counter
 
-import psutil
 import uvloop
 
 from benchmarks.rig import StubEngine, report
@@ -41,10 +40,10 @@ async def run(requests):
                     *(keep_sending(gateway.server.port, numbers, statuses) for _ in range(CLIENTS))
                 )
                 series.append(sum(s.name.startswith("tidegate_tenant") for s in await gateway.samples()))
-                memory_bytes.append(psutil.Process(gateway.process.pid).memory_info().rss)
+                memory_bytes.append(gateway.process.memory_info().rss)
+                print(f"{statuses.total()} requests: {memory_bytes[-1] / 2**20:.1f} MiB", flush=True)
     figures = {
         "statuses": dict(statuses),
-        "MiB after each tenth": [round(size / 2**20, 1) for size in memory_bytes],
         "series with a tenant's name": series,
     }
     checks = {

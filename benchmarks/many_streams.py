@@ -12,7 +12,6 @@ import resource
 import statistics
 import time
 
-import psutil
 import uvloop
 
 from benchmarks.rig import StubEngine, in_background, report
@@ -70,7 +69,7 @@ async def run(streams, waiters, seconds):
         engine = stack.enter_context(StubEngine(streams))
         flags = ("--max-waiting-queue-length", streams, "--max-inflight-requests", streams, "--no-access-log")
         gateway = await stack.enter_async_context(serving("--worker-urls", engine.url, *flags))
-        process = psutil.Process(gateway.process.pid)
+        process = gateway.process
         idle_bytes = process.memory_info().rss
         with contextlib.ExitStack() as connections:
             running = await open_requests(connections, gateway.server.port, streams, "")

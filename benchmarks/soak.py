@@ -18,7 +18,6 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import psutil
 import uvloop
 
 from benchmarks.rig import StubEngine, ask, in_background, open_session, report
@@ -109,7 +108,7 @@ class Soak:
             self.events["reloads"] += 1
 
     async def watch(self, gateway):
-        process = psutil.Process(gateway.process.pid)
+        process = gateway.process
         while True:
             await asyncio.sleep(min(1, self.seconds / 24))
             demand = await gateway.metric("demand_ratio") or 0

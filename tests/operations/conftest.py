@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from tests.operations.support import ADMIN_KEY, serving
+from tests.gateway.forked import forked_gateway
+from tests.operations.support import ADMIN_KEY, connected
 from tests.support.mock_engine import MockEngine
 
 
@@ -43,9 +44,8 @@ def serve(stack, config_path, configure):
 
     async def start(*engines, wait_for="/ready", tls=None, **settings):
         configure(*engines, **settings)
-        gateway = await stack.enter_async_context(
-            serving("--config", config_path, wait_for=wait_for, tls=tls)
-        )
+        starting = forked_gateway(["--config", config_path], config_path.with_name("log"))
+        gateway = await stack.enter_async_context(connected(starting, wait_for, tls))
         if len(engines) > 1 and wait_for == "/ready":
             await gateway.until_metric("engine_ready", len(engines))
         return gateway

@@ -5,10 +5,12 @@ import contextlib
 import http.client
 import io
 import json
+import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import aiohttp
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.gateway import running
@@ -74,7 +76,8 @@ def parse_answers(data, method="POST"):
 
 class Gateway:
     def __init__(self, server, session):
-        self.server, self.url, self.process, self._session = server, server.url, server.process, session
+        self.server, self.url, self._session = server, server.url, session
+        self.process = psutil.Process(server.process.pid)
 
     async def call(self, method, path, **options):
         async with self._session.request(method, self.url + path, **options) as answer:
@@ -126,7 +129,7 @@ class Gateway:
 
     async def until_status(self, path, status):
         async def holds():
-            assert self.process.poll() is None, self.server.log()
+            assert self._poll() is None, self.server.log()
             with contextlib.suppress(aiohttp.ClientConnectorError):
                 return (await self.get(path)).status == status
 
@@ -140,17 +143,26 @@ class Gateway:
         return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
 
     async def exit_code(self):
-        await until(lambda: self.process.poll() is not None)
-        return self.process.returncode
+        await until(lambda: self._poll() is not None)
+        return self._poll()
+
+    def _poll(self):
+        process = self.server.process
+        return process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
 
 
 @contextlib.asynccontextmanager
-async def serving(*arguments, wait_for="/ready", tls=None, port=None):
-    """`tidegate serve`. With `tls`, the client's context, it is called by https."""
+async def connected(starting, wait_for="/ready", tls=None):
+    """The server that `starting` gives. With `tls`, the client's context, it is called by https."""
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=tls or True)) as session:
-        with running("serve", *arguments, wait_for=None, port=port) as server:
+        with starting as server:
             gateway = Gateway(server, session)
             if tls:
                 gateway.url = gateway.url.replace("http:", "https:")
             await gateway.until_status(wait_for, 200)
             yield gateway
+
+
+def serving(*arguments, port=None):
+    """`tidegate serve`, started as a user would."""
+    return connected(running("serve", *arguments, wait_for=None, port=port))

@@ -77,8 +77,6 @@ async def test_a_reload_keeps_waiters_streams_and_counts(serve, engine, configur
     assert await gateway.metric("requests_total", outcome="completed") == 1
     assert (await gateway.chat()).reason == "queue_full"
 
-    for started in (4, 5):
-        await until(lambda: engine.release(1) or len(engine.requests) >= started)  # noqa: B023
     engine.release()
     assert all(answer.is_whole_stream for answer in await asyncio.gather(*requests))
     texts = [received.json["messages"][0]["content"] for received in engine.requests[1:3]]

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 
-import psutil
-
 from benchmarks.rig import StubEngine
 from tests.operations.support import bearer, chat_body, parse_answers, raw_request
 
@@ -12,7 +10,7 @@ MIB = 2**20
 
 
 def memory_bytes(gateway):
-    return psutil.Process(gateway.process.pid).memory_info().rss
+    return gateway.process.memory_info().rss
 
 
 async def test_a_client_has_a_limited_time_to_send_and_to_idle(serve, engine):
@@ -66,6 +64,20 @@ async def test_unfinished_uploads_are_bounded_together_and_need_a_key(serve, eng
     for _, writer in uploads:
         writer.close()
     await gateway.until_metric("intake_bytes", 0)
+
+
+async def test_large_bodies_do_not_pile_up_behind_a_pending_answer(serve, engine):
+    gateway = await serve(engine)
+    before_bytes = memory_bytes(gateway)
+    engine.hold()
+    async with gateway.connection() as (reader, writer):
+        large = raw_request(b" " * 8 * MIB, path="/unknown")
+        writer.write(raw_request() + large * 4 + raw_request(headers="connection: close\r\n"))
+        await gateway.until_metric("intake_bytes", bool)
+        await asyncio.sleep(0.3)
+        assert memory_bytes(gateway) - before_bytes < 12 * MIB
+        engine.release()
+        assert [answer.status for answer in parse_answers(await reader.read())] == [200, *[404] * 4, 200]
 
 
 async def test_a_slow_reader_holds_its_engine_back_and_one_that_stops_is_cut_off(serve, stack):

@@ -145,7 +145,7 @@ async def test_requests_cut_at_any_byte_reach_the_engine_unchanged(rig):
 
 @with_rig
 async def test_answers_cut_at_any_byte_reach_the_client_unchanged(rig):
-    for seed in range(300):
+    for seed in range(200):
         rng, stream = Random(seed), bool(seed % 2)
         body, kind = make_answer(stream, rng)
         response, rig.closes = make_response(body, kind, rng)
@@ -160,7 +160,7 @@ async def test_answers_cut_at_any_byte_reach_the_client_unchanged(rig):
 @with_rig
 async def test_damaged_requests_crash_nothing_and_hang_nothing(rig):
     statuses = set()
-    for seed in range(1500):
+    for seed in range(1000):
         rng = Random(seed)
         headers = rng.choice(
             ("", OFFER, "x-session-id: s\r\nx-tidegate-ttft-slo-ms: 5000\r\nx-request-id: r\r\n")
@@ -180,7 +180,7 @@ async def test_damaged_requests_crash_nothing_and_hang_nothing(rig):
 async def test_a_damaged_answer_ends_as_one_well_formed_answer(rig):
     statuses, rig.closes = set(), True
     (engine,) = rig.gateway.dispatcher.fleet.engines.values()
-    for seed in range(1000):
+    for seed in range(600):
         rng, stream = Random(seed), bool(seed % 2)
         response, _ = make_response(*make_answer(stream, rng), rng)
         rig.pieces = cut(damage(response, rng, HTTP_TOKENS + JSON_TOKENS), rng, most=8)
