@@ -3,6 +3,7 @@ from random import Random
 import pytest
 
 from tests.core.world import World, engine_of, reason_of, slots
+from tidegate.core.reports import ModelCard
 from tidegate.core.request import RUNNING, WAITING
 
 TARGETS = {"ttft_target_s": 2.0, "tpot_target_s": 0.1}
@@ -70,7 +71,7 @@ def test_a_long_prefill_waits_until_the_streams_can_bear_it():
     world.emit(stream, 10)
     long = world.send(tokens=12_000, **TARGETS)
     assert long.stage is WAITING
-    world.now += 0.1
+    world.now += 0.12
     world.emit(stream, 20)
     world.advance(0.01)
     assert long.stage is RUNNING
@@ -130,6 +131,14 @@ def test_an_engine_short_of_kv_gets_nothing_until_some_is_freed():
     assert (large.stage, small.stage) == (WAITING, WAITING)  # the small one would fit, but may not overtake
     world.finish(first)
     assert (large.stage, small.stage) == (RUNNING, RUNNING)
+
+
+def test_no_room_is_made_for_a_prompt_that_the_engine_will_turn_down():
+    world = World(0)
+    engine = world.add_engine(ModelCard("m", 8000), kv_capacity_tokens=10_000)
+    start_stream(world, tokens=5000)
+    world.report(engine, running=1, waiting=0, kv_tokens=5000)
+    assert world.send(tokens=20_000).stage is RUNNING
 
 
 def test_one_engine_makes_room_for_a_large_prompt_while_the_others_serve():

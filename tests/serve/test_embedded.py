@@ -122,6 +122,7 @@ def test_an_urgent_latecomer_displaces_the_worst_waiter_and_goes_first(two_slots
     [
         (b"{", 400, "JSON"),
         ({"model": "absent", "messages": HELLO}, 404, "absent"),
+        ({"messages": HELLO, "n": 3}, 400, "the limit is 2"),
         ({"messages": "Hello"}, 400, "messages"),
         ({"messages": HELLO, "temperature": "warm"}, 400, "temperature"),
         ({"messages": [{"role": "user", "content": "word " * 20_000}]}, 400, "tokens"),

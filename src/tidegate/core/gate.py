@@ -80,7 +80,8 @@ class Gate:
             return None
         if engine.claim is not None and _must_yield(request, engine.claim):
             return Hold.RESERVED
-        if not self.settings.pacing:
+        # No room is made for a prompt that the engine will most likely turn down on sight.
+        if not self.settings.pacing or (request.route and request.route.model.seems_too_long(request)):
             return Hold.SLOTS if engine.supervised and pacing.lacks_slots(engine, request) else None
         uncached_tokens = (
             0 if engine.role == "decode" else request.prompt_tokens - cached_tokens(engine, request)

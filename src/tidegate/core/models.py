@@ -39,6 +39,10 @@ class Model:
         if least * size <= prompt_tokens <= most * size:
             self.tokens_per_byte.add(prompt_tokens, size, KEEP)
 
+    def seems_too_long(self, request: Request) -> bool:
+        tiers = self.context_tiers
+        return bool(tiers) and (request.input_tokens or request.prompt_tokens) > tiers[-1]
+
     def expected_output_tokens(self, request: Request) -> float:
         usual, limit = self._output_tokens.value, request.max_output_tokens
         return request.sequences * (usual if limit is None or usual < limit else limit)

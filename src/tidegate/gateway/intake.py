@@ -144,6 +144,10 @@ def _positive(headers: dict[bytes, bytes], name: bytes) -> float | None:
 
 def _checked_sequences(gateway: Gateway, sequences: int) -> int:
     limit = gateway.config.max_sequences_per_request
+    if len(workers := gateway.registry.workers) == 1:
+        (only,) = workers.values()
+        if only.engine.supervised:  # it starts a request whole or not at all
+            limit = min(limit, only.engine.info.max_sequences or limit)
     if sequences > limit:
         raise ApiError(400, f"`n` times the number of prompts is {sequences}; the limit is {limit}.", "n")
     return sequences
