@@ -8,9 +8,18 @@ from msgspec import structs
 
 from tidegate.config.buckets import groups
 from tidegate.config.errors import ConfigError
-from tidegate.config.serve import ServeConfig
+from tidegate.config.serve import ServeConfig, TenantConfig
 from tidegate.core.admission import AdmissionLimits, EngineAdmission
-from tidegate.core.settings import Bucket, Group, Settings, TrafficClass
+from tidegate.core.settings import Bucket, Group, Settings, Tenant, TrafficClass
+
+
+def core_tenant(name: str, config: TenantConfig) -> Tenant:
+    return Tenant(
+        name=name,
+        weight=config.weight,
+        max_concurrent_requests=config.max_concurrent_requests,
+        tokens_per_minute=config.tokens_per_minute,
+    )
 
 
 def core_settings(config: ServeConfig) -> Settings:

@@ -5,6 +5,7 @@ import hmac
 from functools import lru_cache
 from typing import NamedTuple
 
+from tidegate.config.core_settings import core_tenant
 from tidegate.config.secrets import key_digest
 from tidegate.config.serve import ServeConfig, TenantConfig
 from tidegate.core.settings import Tenant
@@ -65,15 +66,8 @@ class Keyring:
             raise _unauthorized("the admin key")
 
     def _caller(self, name: str, config: TenantConfig) -> Caller:
-        tenant = Tenant(
-            name=name,
-            weight=config.weight,
-            max_concurrent_requests=config.max_concurrent_requests,
-            tokens_per_minute=config.tokens_per_minute,
-        )
-        return Caller(
-            tenant, config, _header_name(config.user_header) or self._user_header, bool(config.keys)
-        )
+        user_header = _header_name(config.user_header) or self._user_header
+        return Caller(core_tenant(name, config), config, user_header, bool(config.keys))
 
 
 @lru_cache(maxsize=4096)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from tidegate.config.core_settings import core_settings
+from tidegate.config.core_settings import core_settings, core_tenant
 from tidegate.config.errors import ConfigError
-from tidegate.config.serve import ServeConfig
+from tidegate.config.serve import TenantConfig
 from tidegate.core.dispatcher import TICK_S, Dispatcher
 from tidegate.core.engine import Engine
 from tidegate.core.request import Request
@@ -111,7 +111,8 @@ class Simulation:
             max_output_tokens=row.max_output_tokens,
         )
         if not self.scenario.plain_router:
-            request.tenant, request.batch = _tenant(row.tenant, config), is_batch(row, config)
+            request.tenant = core_tenant(row.tenant, config.tenants.get(row.tenant, TenantConfig()))
+            request.batch = is_batch(row, config)
             request.ttft_target_s, request.tpot_target_s = row_targets_s(row, config)
             if row.tenant in config.tenants:
                 request.priority = max(row.priority, config.tenants[row.tenant].best_priority)
@@ -136,15 +137,3 @@ class Simulation:
         if len(self.results) == core.arrived < len(self._rows):  # a lull: only its last probes matter
             intervals = max(1, int((self._rows[core.arrived].arrival_s - now) / interval_s) - 1)
         self.clock.at(now + intervals * interval_s, partial(self._probe, engine))
-
-
-def _tenant(name: str, config: ServeConfig) -> Tenant:
-    own = config.tenants.get(name)
-    if own is None:
-        return Tenant(name=name)
-    return Tenant(
-        name=name,
-        weight=own.weight,
-        max_concurrent_requests=own.max_concurrent_requests,
-        tokens_per_minute=own.tokens_per_minute,
-    )
