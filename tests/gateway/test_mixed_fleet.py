@@ -1,7 +1,6 @@
 """Real engines: the embedded one and llama-server, with the same weights, behind one gateway."""
 
 import asyncio
-import shutil
 import subprocess
 from contextlib import ExitStack
 
@@ -11,6 +10,7 @@ import pytest
 from tests.gateway.rig import serving
 from tests.support.gateway import free_port, running
 from tests.support.mock_engine import until
+from tests.support.programs import require
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a long story about the sea."}]
@@ -19,12 +19,11 @@ STORY = [{"role": "user", "content": "Tell me a long story about the sea."}]
 @pytest.fixture
 def real_engines():
     """Their processes, by URL: llama-server's first."""
-    if shutil.which("llama-server") is None:
-        pytest.skip("llama-server is not on PATH; conda-forge's llama.cpp has it")
+    program = require("llama-server")
     from tests.support.gguf import MODEL, gguf_path
 
     port = free_port()
-    command = ["llama-server", "--host", "127.0.0.1", "--port", str(port), "--model", gguf_path()]
+    command = [program, "--host", "127.0.0.1", "--port", str(port), "--model", gguf_path()]
     command += ["--alias", "m", "--metrics", "--parallel", "2", "--ctx-size", "1024", "--threads", "1"]
     flags = ["--served-model-name", "m", "--max-num-seqs", 2, "--max-model-len", 512]
     with ExitStack() as stack:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,6 +13,7 @@ import redis
 from tests.gateway.rig import Gateway
 from tests.support.gateway import free_port, running, wait_until
 from tests.support.mock_engine import until
+from tests.support.programs import require
 
 PASSWORD = "open-sesame"
 
@@ -26,8 +26,7 @@ class Store:
 
     def start(self):
         """It keeps nothing on disk, so it always starts empty."""
-        program = shutil.which("valkey-server") or shutil.which("redis-server")
-        assert program, "these tests need valkey-server or redis-server on PATH"
+        program = require("valkey-server", "redis-server")
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", PASSWORD]
         self.process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL)
         wait_until(self._answers, what="the store's answer")
