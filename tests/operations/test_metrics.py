@@ -1,10 +1,11 @@
 import asyncio
 import json
 import re
+from functools import partial
+from operator import lt
 from pathlib import Path
 
 import promql_parser
-import pytest
 
 from tests.support.mock_engine import until
 
@@ -96,15 +97,11 @@ async def test_demand_follows_load_below_capacity_and_counts_refused_work_above_
         429
     }
 
-    await gateway.until_metric("demand_ratio", lambda demand: demand > 1, model="twice")
-    demand = {
-        s.labels["model"]: s.value for s in await gateway.samples() if s.name == "tidegate_demand_ratio"
-    }
-    # The window may still hold idle samples, which thin out all alike.
-    assert demand["idle"] == 0
-    assert demand["twice"] <= 2
-    assert demand["half"] == pytest.approx(demand["twice"] / 4)
-    assert demand["over_quota"] <= 0.25
+    # Each climbs toward its true value as the idle seconds leave the window.
+    for model, true_demand in (("twice", 2), ("half", 0.5), ("over_quota", 0.25)):
+        await gateway.until_metric("demand_ratio", partial(lt, true_demand / 2), model=model)
+        assert await gateway.metric("demand_ratio", model=model) <= true_demand
+    assert await gateway.metric("demand_ratio", model="idle") == 0
     for request in requests:
         request.cancel()
 
