@@ -29,10 +29,9 @@ from tidegate.gateway.refusals import refusal_error
 from tidegate.gateway.reload import Reloader, tokenizer_paths
 from tidegate.gateway.status.census import CensusTaker
 from tidegate.gateway.status.history import History
-from tidegate.gateway.steps import Steps
+from tidegate.gateway.steps import LARGE_STEPS_PER_TURN, Steps
 from tidegate.gateway.stored_answers import StoredAnswers
 from tidegate.gateway.telemetry import Telemetry
-from tidegate.gateway.turns import Turns
 from tidegate.gateway.upstream import IDLE_S, Upstreams
 from tidegate.wire import apis
 from tidegate.wire.apis import Api
@@ -57,7 +56,7 @@ class Gateway:
         self.history, self.census = History(self), CensusTaker(self)
         self.steps = Steps(self.loop)
         self.upstreams = Upstreams(self.loop, self.steps)
-        self.turns = Turns(self.loop)
+        self.turns = Steps(self.loop, LARGE_STEPS_PER_TURN)
         self.offload = Offload()
         self.stored_answers = StoredAnswers()
         self.clients: set[ClientConnection] = set()

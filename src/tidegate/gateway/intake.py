@@ -16,8 +16,8 @@ from tidegate.gateway.exchange import Exchange
 from tidegate.gateway.keys import Caller
 from tidegate.gateway.messages import HttpRequest, header_text
 from tidegate.gateway.offload import LARGE_BODY_BYTES
+from tidegate.gateway.steps import SMALL_BODY_BYTES
 from tidegate.gateway.tasks import respond_later
-from tidegate.gateway.turns import SMALL_BODY_BYTES
 from tidegate.wire.apis import Api
 from tidegate.wire.body import Fields, outline, read_fields
 from tidegate.wire.errors import ApiError

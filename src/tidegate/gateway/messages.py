@@ -16,13 +16,16 @@ HOP_BY_HOP = frozenset(
 )
 
 
-class HttpRequest(Struct, gc=False):
+class HttpRequest(Struct):
     method: bytes
     target: bytes  # with its query
     path: bytes
     headers: dict[bytes, bytes]  # names in lower case
     body: bytes | bytearray
     address: str
+    keep_alive: bool
+    takes_chunks: bool
+    error: ApiError | None = None  # why it could not be read
 
 
 class Reply(NamedTuple):

@@ -7,13 +7,18 @@ than its own turn of the loop.
 """
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable
 
+SMALL_BODY_BYTES = 64 * 2**10  # work on a larger body is rationed, so that a burst of them stalls no stream
+LARGE_STEPS_PER_TURN = 4
+
 
 class Steps:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, per_turn: int = sys.maxsize) -> None:
         self._loop = loop
+        self._per_turn = per_turn
         self._steps: deque[Callable[[], object]] = deque()
         self._is_due = False
 
@@ -23,12 +28,19 @@ class Steps:
             self._is_due = True
             self._loop.call_soon(self._run)
 
+    async def wait(self) -> None:
+        turn = asyncio.Event()
+        self.add(turn.set)
+        await turn.wait()
+
     def _run(self) -> None:
         steps = self._steps
         try:
-            while steps:
+            for _ in range(self._per_turn):
                 steps.popleft()()
+                if not steps:
+                    break
         finally:
-            self._is_due = bool(steps)  # a step has raised, and the others must still run
+            self._is_due = bool(steps)  # past the ration, or behind a step that has raised
             if steps:
                 self._loop.call_soon(self._run)

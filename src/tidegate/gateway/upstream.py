@@ -11,8 +11,7 @@ from typing import Protocol, cast
 import httptools
 
 from tidegate.fleet.worker import Worker
-from tidegate.gateway.steps import Steps
-from tidegate.gateway.turns import SMALL_BODY_BYTES
+from tidegate.gateway.steps import SMALL_BODY_BYTES, Steps
 from tidegate.wire.body import Buffer
 
 log = logging.getLogger("tidegate")
