@@ -8,9 +8,9 @@ The watched stream has an engine of its own, and a token every 5 ms. Its longest
 import http.client
 import json
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import pairwise
 
 from benchmarks.rig import StubEngine, report
 from tests.support.gateway import running
@@ -38,29 +38,25 @@ def post(port, body):
     return connection.getresponse()
 
 
-def longest_gap_s(port, bodies):
-    watched = post(port, json.dumps({"messages": [], "stream": True, "max_tokens": 10**5, "gap_s": GAP_S}))
-    done, gaps_s = threading.Event(), []
-
-    def watch():
-        last_s = time.monotonic()
-        while not done.is_set():
-            watched.read1()
-            gaps_s.append(time.monotonic() - last_s)
-            last_s += gaps_s[-1]
-
+def send_all(port, load):
     def send(body):
         with post(port, body) as answer:
             assert answer.read().endswith(b"[DONE]\n\n"), answer.status
 
-    with watched, ThreadPoolExecutor(len(bodies) + 1) as threads:
-        watcher = threads.submit(watch)
-        try:
-            list(threads.map(send, bodies))
-        finally:
-            done.set()
-        watcher.result()
-    return max(gaps_s)
+    with ThreadPoolExecutor(len(LOADS[load])) as threads:
+        list(threads.map(send, LOADS[load]))
+
+
+def longest_gap_s(port, sender, load):
+    """The sender is another process, so that its threads do not delay our clock."""
+    endless = {"messages": [], "stream": True, "max_tokens": 10**5, "gap_s": GAP_S}
+    with post(port, json.dumps(endless)) as watched:
+        sending, times_s = sender.submit(send_all, port, load), [time.monotonic()]
+        while not sending.done():
+            watched.read1()
+            times_s.append(time.monotonic())
+    sending.result()
+    return max(later - earlier for earlier, later in pairwise(times_s))
 
 
 def main():
@@ -75,10 +71,9 @@ def main():
         ]
         json.dump({"worker_urls": [short.url, long.url], "buckets": buckets}, file)
         file.flush()
-        with running("serve", "--config", file.name) as server:
-            gaps_s = {
-                name: [longest_gap_s(server.port, load) for _ in range(3)] for name, load in LOADS.items()
-            }
+        with running("serve", "--config", file.name) as server, ProcessPoolExecutor(1) as sender:
+            sender.submit(time.sleep, 1).result()
+            gaps_s = {load: [longest_gap_s(server.port, sender, load) for _ in range(3)] for load in LOADS}
     report(
         {name: ", ".join(f"{gap_s * 1000:.0f} ms" for gap_s in gaps) for name, gaps in gaps_s.items()},
         {"no gap exceeds 50 ms": max(map(max, gaps_s.values())) <= LIMIT_S},

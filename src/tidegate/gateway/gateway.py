@@ -61,6 +61,7 @@ class Gateway:
         self.stored_answers = StoredAnswers()
         self.clients: set[ClientConnection] = set()
         self.intake_bytes = 0  # of bodies that are being received or measured
+        self.turn_bytes = 0  # of those that this turn of the loop is about to measure
         self.stopping = False
         self.rounds: Rounds | None = None  # with a shared store
         self._tick: asyncio.TimerHandle | None = None

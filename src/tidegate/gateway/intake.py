@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tidegate.gateway.client import ClientConnection
     from tidegate.gateway.gateway import Gateway
 
+TURN_BYTES = 3 * 2**20  # of small bodies measured in one turn of the loop; any more wait like large ones
 _is_plain_id = re.compile(rb"[!-~]{1,128}").fullmatch
 _ID_PREFIX = secrets.token_hex(8)
 _serial = count(10**8)
@@ -45,17 +46,19 @@ def request_id(http: HttpRequest) -> str:
 def take_in(gateway: Gateway, client: ClientConnection, http: HttpRequest, api: Api) -> None:
     now = monotonic()
     caller = gateway.keyring.identify(http.headers, http.address)
-    if len(http.body) > SMALL_BODY_BYTES or gateway.has_tokenizers:
+    if len(http.body) > SMALL_BODY_BYTES or gateway.turn_bytes > TURN_BYTES or gateway.has_tokenizers:
         return respond_later(
             gateway, client, http, api, _take_in_slowly(gateway, client, http, api, caller, now)
         )
     fields = read_fields(api, http.body)
     request = _describe(gateway, http, api, fields, caller, now)
+    gateway.turn_bytes += len(http.body)
     gateway.steps.add(partial(_admit, gateway, Exchange(gateway, client, http, api, fields, None, request)))
 
 
 def _admit(gateway: Gateway, exchange: Exchange) -> None:
     request, now = exchange.request, monotonic()
+    gateway.turn_bytes -= request.body_bytes
     try:
         if gateway.dispatcher.screen(request, now):
             _submit(gateway, exchange, measure(exchange.api, exchange.fields, request.model), now)
