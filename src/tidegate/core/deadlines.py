@@ -27,7 +27,7 @@ def set_deadline(request: Request, model: Model, uncached_tokens: int) -> None:
 
 
 def waits_too_long(request: Request, lanes: Lanes, own: Lane | None) -> bool:
-    """A tenant above its share is held to a short queue. Any other is refused only if it is sure to be late."""
+    """A tenant above its share is held to a short queue. Any other is refused only if it would be late."""
     if request.ttft_target_s is None:
         return False
     forecast = lanes.forecast

@@ -166,7 +166,11 @@ class ClientConnection(asyncio.Protocol):
             return
         http = requests.popleft()
         self._answering, self.deadline_s = True, math.inf
-        self._keep_alive, self._chunked, self._head_only = http.keep_alive, http.takes_chunks, http.method == b"HEAD"
+        self._keep_alive, self._chunked, self._head_only = (
+            http.keep_alive,
+            http.takes_chunks,
+            http.method == b"HEAD",
+        )
         if http.error is None:
             self.gateway.handle(self, http)
         else:

@@ -50,7 +50,9 @@ class RequestReader:
         """Read no further. The error is answered after the requests that came before it."""
         self.stop()
         path = self._target.partition(b"?")[0]
-        self.requests.append(HttpRequest(b"", b"", path, self._headers, b"", self._address, False, True, error))
+        self.requests.append(
+            HttpRequest(b"", b"", path, self._headers, b"", self._address, False, True, error)
+        )
 
     def stop(self) -> None:
         self._parser, self.is_midway, self.wants_continue = None, False, False
