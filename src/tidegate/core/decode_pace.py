@@ -19,6 +19,7 @@ SAMPLE_S = 0.1
 WHOLE_SAMPLE_S = 0.005  # more samples than this teach nothing more
 MEMORY_S = 2.0  # longer than a large prompt's stall, shorter than an answer
 TARGET_MEMORY_S = 30.0
+CAUTION_S = 15.0
 
 
 class DecodePace:
@@ -32,6 +33,7 @@ class DecodePace:
         self._tokens = self._stream_seconds = 0.0  # since the last sample
         self._counted_s = self._sampled_s = self._learned_s = 0.0
         self._target_s, self._target_until_s = math.inf, -math.inf
+        self._too_slow_s = -math.inf
 
     @property
     def tokens_per_s(self) -> float:
@@ -45,6 +47,14 @@ class DecodePace:
         if now > self._target_until_s or self._target_s <= self._solo_gap_s:
             return None
         return self._target_s * TARGET_MARGIN
+
+    def sequences_on_pace(self, gap_s: float) -> float:
+        """By Little's law, an engine that emits R tokens a second keeps R * gap sequences on pace.
+
+        A larger batch raises R, which only trying shows. So it rounds up, unless the target was just missed.
+        """
+        sequences = self._throughput.value * gap_s
+        return math.ceil(sequences) if self._learned_s - self._too_slow_s > CAUTION_S else sequences
 
     def on_first_token(self, flight: Flight, paced: bool, now: float) -> None:
         self._count_time(now)
@@ -109,6 +119,8 @@ class DecodePace:
         """Some sequences gave `tokens` in `seconds` between them; the others are taken to be as fast."""
         self._throughput.add(tokens * sequences, seconds, math.exp((self._learned_s - now) / MEMORY_S))
         self._learned_s = now
+        if sequences > self._throughput.value * self._target_s:
+            self._too_slow_s = now
         gap_s = seconds / tokens
         self.best_gap_s = min(self.best_gap_s, gap_s)
         self._solo_gap_s = gap_s if sequences <= 1 else min(self._solo_gap_s, gap_s)

@@ -11,7 +11,6 @@ from tidegate.core.engine import Engine
 from tidegate.core.request import Request
 from tidegate.core.snapshot import Snapshot
 
-PREFILL_HORIZON_S = 0.2  # a few steps: enough to keep an engine fed, too little to be a queue
 KV_FULL = 0.93  # above it nothing starts, so that a long prompt finds room about as soon as a short one
 KV_CEILING = 0.98  # with the new prompt; running answers grow into the rest
 UNPROVEN_SEQUENCES = 32  # on trust; past it, at most twice what is seen to run
@@ -51,8 +50,7 @@ def hold(
     """What keeps a busy engine from taking this request, which may use `share` of its limits."""
     prefill = engine.prefill
     pending_s = prefill.pending_work_tokens * prefill.token_s
-    # Twice the latency keeps a distant or parallel engine fed, as a TCP window does.
-    if pending_s >= PREFILL_HORIZON_S and pending_s >= 2 * prefill.latency_s:
+    if pending_s >= prefill.horizon_s:
         return Hold.PREFILL
     if snapshot is not None and _is_queueing(engine, snapshot):
         return Hold.ENGINE_QUEUE
@@ -74,15 +72,14 @@ def hold(
 
 
 def sequence_limit(engine: Engine, snapshot: Snapshot | None, gap_s: float | None) -> float:
-    """By Little's law, an engine that emits R tokens a second keeps R * gap sequences on pace."""
     decode = engine.decode
     seen_running = max(len(decode.streams), (snapshot and snapshot.report.running) or 0)
     trusted = max(UNPROVEN_SEQUENCES, 2 * seen_running)
     if not decode.tokens_per_s:
         return trusted
     if seen_running:
-        return min(trusted, decode.tokens_per_s * (gap_s or math.inf))
-    return decode.tokens_per_s * (gap_s or max(decode.best_gap_s * BLIND_SLOWDOWN, AMPLE_GAP_S))
+        return min(trusted, decode.sequences_on_pace(gap_s)) if gap_s else trusted
+    return decode.sequences_on_pace(gap_s or max(decode.best_gap_s * BLIND_SLOWDOWN, AMPLE_GAP_S))
 
 
 def _is_queueing(engine: Engine, snapshot: Snapshot) -> bool:

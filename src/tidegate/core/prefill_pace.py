@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 PRIOR_TOKEN_S = 20e-6
 # A request costs something however short it is, so that tiny prompts do not count as free.
 REQUEST_OVERHEAD_TOKENS = 32
+HORIZON_S = 0.2  # a few steps: enough to keep an engine fed, too little to be a queue
 KEEP = 0.97  # about the last thirty samples
 LATENCY_MEMORY_S = 10.0
 LATENCY_GROWTH = 2.0  # so that one long prompt is not taken for distance
@@ -44,6 +45,11 @@ class PrefillPace:
     @property
     def pending_work_tokens(self) -> int:
         return self.pending_prompt_tokens + REQUEST_OVERHEAD_TOKENS * len(self.pending)
+
+    @property
+    def horizon_s(self) -> float:
+        """The work that it should have at hand. Twice the latency keeps a distant engine fed, as in TCP."""
+        return HORIZON_S if 2 * self.latency_s < HORIZON_S else 2 * self.latency_s
 
     def seconds_for(self, uncached_tokens: float) -> float:
         return (uncached_tokens + REQUEST_OVERHEAD_TOKENS) * self._speed.value

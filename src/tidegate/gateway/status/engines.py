@@ -117,7 +117,7 @@ def _learned_limits(engine: Engine, settings: Settings, now: float) -> Iterator[
 def _prefill_limit(engine: Engine) -> Limit:
     """In prompt tokens that it has yet to read."""
     prefill = engine.prefill
-    most_tokens = max(pacing.PREFILL_HORIZON_S, 2 * prefill.latency_s) / max(prefill.token_s, 1e-9)
+    most_tokens = prefill.horizon_s / max(prefill.token_s, 1e-9)
     return Limit(pacing.Hold.PREFILL, prefill.pending_work_tokens, max(1, round(most_tokens)))
 
 
