@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> int:
-    from tidegate.gateway import server  # slow to import, and --help needs none of it
+    from tidegate.gateway.server import run as serve  # slow to import, and --help needs none of it
 
     def load_config() -> ServeConfig:
         config = load(ServeConfig, flags)
@@ -24,4 +24,4 @@ def run(flags: Namespace) -> int:
             require_engine_packages()
         return config
 
-    return server.run(load_config)
+    return serve(load_config)

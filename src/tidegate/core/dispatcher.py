@@ -231,6 +231,8 @@ class Dispatcher:
     def configure(self, settings: Settings, now: float) -> None:
         """Change the settings. Every waiter keeps its place, even past a lower bound."""
         waiters = list(self.queue)
+        for request in waiters:
+            self.queue.remove(request, now)
         self.settings, self.queue = settings, WaitingQueue(settings)
         self._order.policy = settings.scheduling_policy
         self.fleet.configure(settings)

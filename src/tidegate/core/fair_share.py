@@ -84,6 +84,10 @@ class Share:
             if not self.users[name]:
                 del self.users[name]
 
+    def close(self) -> None:
+        """Its accounts point back at it, and would otherwise linger until a full garbage collection."""
+        self._idle.clear()
+
     def worst(self) -> Request:
         """The newest waiter of the tenant that holds most places for its weight."""
         return self._crowding[-1][2].worst()

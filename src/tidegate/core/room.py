@@ -51,10 +51,10 @@ class Room:
         self.bytes -= request.body_bytes
         holding = self.holdings[model]
         holding.sequences -= request.sequences
+        if not holding.shares[request.rank[0]].waiting:
+            holding.shares.pop(request.rank[0]).close()
         if not holding.sequences:
             del self.holdings[model]
-        elif not holding.shares[request.rank[0]].waiting:
-            del holding.shares[request.rank[0]]
 
     def victim(self, arrival: Request, model: Model) -> Request | None:
         """The worst waiter, if the arrival outranks it: by model, then priority, then fair share."""

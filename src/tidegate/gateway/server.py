@@ -1,7 +1,6 @@
 """The life of `tidegate serve`: start, announce, reload on SIGHUP, drain on SIGTERM."""
 
 import asyncio
-import gc
 import ipaddress
 import logging
 import signal
@@ -16,6 +15,7 @@ from tidegate.config.serve import ServeConfig
 from tidegate.core.outcomes import Reason, Refusal
 from tidegate.gateway.client import ClientConnection
 from tidegate.gateway.gateway import Gateway
+from tidegate.gateway.memory import tune_memory
 from tidegate.gateway.refusals import refusal_error
 from tidegate.gateway.reload import check_tokenizers
 from tidegate.gateway.supervisor import CANNOT_START, supervise
@@ -25,8 +25,6 @@ log = logging.getLogger("tidegate")
 BACKLOG = 8192
 POLL_S = 0.05
 LAST_WORDS_S = 1.0
-KEPT_HEAP_BYTES = 4 * 2**20
-YOUNG_OBJECTS = 20_000  # a request leaves no cycles, so collections find little and can be rare
 
 
 def run(load_config: Callable[[], ServeConfig]) -> int:
@@ -56,7 +54,7 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
         if config.model is not None:
             tasks.append(child := asyncio.create_task(supervise(config, gateway.registry)))
             child.add_done_callback(lambda _: stop.set())
-        _tune_memory()
+        tune_memory()
         await stop.wait()
         await _drain(gateway, hurry)
         return CANNOT_START if config.model is not None and child.done() else 0
@@ -65,14 +63,6 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await gateway.close()
-
-
-def _tune_memory() -> None:
-    gc.freeze()
-    gc.set_threshold(YOUNG_OBJECTS)
-    # Once glibc has freed a block this large, it stops returning each prompt's pages to the kernel
-    # only to fault them in again for the next.
-    bytes(KEPT_HEAP_BYTES)
 
 
 async def _listen(gateway: Gateway, config: ServeConfig) -> str:

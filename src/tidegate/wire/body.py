@@ -76,7 +76,7 @@ def read_fields(api: Api, body: Buffer) -> Fields:
         fields = _decode_fields(body)
     except (ValueError, RecursionError) as error:
         raise invalid_json(error) from None
-    if api.needs_messages and memoryview(fields.messages)[:1] != b"[":
+    if api.needs_messages and memoryview(fields.messages)[:1].tobytes() != b"[":
         raise ApiError(400, "`messages` is required, and must be an array.", "messages")
     return fields
 
