@@ -16,12 +16,12 @@ import msgspec
 from redis import RedisError
 from redis.asyncio import ConnectionPool, Redis
 
+from tidegate.config.core_settings import core_tenant
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
 from tidegate.core.replicas.leases import POST_LIFE_S
 from tidegate.core.replicas.posts import FORMAT_VERSION, Post
 from tidegate.core.replicas.replica import Replica
-from tidegate.core.settings import Tenant
 
 if TYPE_CHECKING:
     from tidegate.gateway.gateway import Gateway
@@ -100,19 +100,15 @@ class Rounds:
         return self._warm_rounds >= WARM_UP_ROUNDS
 
     def configure(self, config: ServeConfig) -> None:
-        tenants = (
-            Tenant(
-                name=name,
-                max_concurrent_requests=own.max_concurrent_requests,
-                tokens_per_minute=own.tokens_per_minute,
-            )
-            for name, own in config.tenants.items()
-        )
+        tenants = (core_tenant(name, own) for name, own in config.tenants.items())
         self.replica.set_tenants(tenants, monotonic())
 
     async def run(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
         try:
-            while True:
+            # The store's client can swallow a cancellation that arrives together with an answer.
+            while not task.cancelling():
                 try:
                     rest_s = await self._round()
                 except Exception:  # without rounds, the leases would run out and nothing could start
