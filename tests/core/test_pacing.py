@@ -239,3 +239,31 @@ def test_no_engine_stays_idle_while_a_request_waits(seed):
             waited += 1
             assert all(engine.flights for engine in world.engines)
     assert waited
+
+
+def test_an_empty_queue_does_not_make_an_engine_look_faster_unless_prompts_are_held_back():
+    world = World()
+    (engine,) = world.engines
+    guess_s = engine.prefill.token_s
+    for _ in range(20):
+        world.send(tokens=1000, stream=False)
+        world.report(engine, running=len(world.running()), waiting=0)
+        world.advance(0.2)
+    assert engine.prefill.token_s == guess_s
+
+
+def test_a_flood_that_cannot_wait_for_its_prefix_does_not_recompute_it_on_a_busy_engine():
+    world = World(0)
+    holder = world.add_engine(max_sequences=1)
+    world.send("flood", tokens=20_000, prefix="agent", stream=False)
+    world.advance(1.0)
+    world.add_engine()
+    world.send(tokens=10)
+    turns = []
+    for _ in range(40):
+        turns.append(world.send("flood", tokens=20_000, prefix="agent", **TARGETS))
+        quiet = world.send("quiet", tokens=1000)
+        world.advance(0.02)
+        world.finish(quiet)
+    assert {reason_of(turn) for turn in turns} == {None, "deadline"}
+    assert {engine_of(turn) for turn in turns} <= {holder, None}

@@ -261,7 +261,8 @@ class Dispatcher:
     def _admit(self, request: Request, route: Route, too_late: bool, now: float) -> None:
         room = self.queue.rooms[request.batch]
         self._look_again(route)
-        if self._try_start(request, route, room.fits(request) and not too_late, now):
+        # One that is too late to wait for its prefix is refused: a busy engine has better things to read.
+        if self._try_start(request, route, room.fits(request), now):
             return None
         if too_late:
             return self._refuse(request, Reason.DEADLINE, now)

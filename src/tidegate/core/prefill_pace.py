@@ -96,7 +96,11 @@ class PrefillPace:
             self._latency_until_s = now + LATENCY_MEMORY_S
 
     def on_report(self, queueing: bool, now: float) -> None:
-        """With no first tokens to learn from, the engine's own queue says which way the guess errs."""
-        if self.pending and now - self._sampled_s > BLIND_AFTER_S:
+        """With no first tokens to learn from, the engine's own queue says which way the guess errs.
+
+        An empty queue says that the guess is too slow only if the guess is holding requests back.
+        """
+        is_tested = queueing or self.pending_work_tokens * self.token_s >= self.horizon_s
+        if self.pending and is_tested and now - self._sampled_s > BLIND_AFTER_S:
             guess_s = self._speed.value * (BLIND_STEP if queueing else 1 / BLIND_STEP)
             self._speed = Ratio(min(max(guess_s, PRIOR_TOKEN_S / 100), PRIOR_TOKEN_S * 100))

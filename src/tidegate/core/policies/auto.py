@@ -39,6 +39,7 @@ class Auto(Policy):
         return None
 
     def _delay(self, request: Request, now: float, engine: Engine) -> float:
+        engine.prefill.advance(now)
         own_tokens = request.prompt_tokens - cached_tokens(engine, request) + REQUEST_OVERHEAD_TOKENS
         return (engine.prefill.pending_work_tokens + own_tokens) * (self.load(engine, request, now) + 1)
 
