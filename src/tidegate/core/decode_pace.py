@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tidegate.core.averages import Ratio
 from tidegate.core.request import PACE_GRACE_TOKENS
+from tidegate.core.window import Window
 
 if TYPE_CHECKING:
     from tidegate.core.engine import Flight
@@ -26,6 +27,7 @@ class DecodePace:
     def __init__(self) -> None:
         self.streams: set[Flight] = set()
         self.best_gap_s = math.inf
+        self.window = Window()
         self._solo_gap_s = 0.0  # the gap of a stream that had the engine to itself
         self._throughput = Ratio()
         self._due: list[tuple[float, int, Flight]] = []  # a heap of lower bounds, raised when read
@@ -78,11 +80,18 @@ class DecodePace:
 
     def on_whole_answer(self, flight: Flight, prefill_s: float, now: float) -> None:
         """Without streams to watch, an answer's duration gives its mean gap."""
-        if not self.streams and now - self._learned_s >= WHOLE_SAMPLE_S:
-            tokens = max(flight.request.output_tokens / flight.request.sequences, PACE_GRACE_TOKENS)
+        if self.streams:
+            return
+        request = flight.request
+        if (request.tpot_target_s or 0.0) > self._solo_gap_s:
+            self.window.on_whole_answer(flight, now)
+        if now - self._learned_s >= WHOLE_SAMPLE_S:
             elapsed_s = now - flight.started_s
+            tokens = max(request.output_tokens / request.sequences, PACE_GRACE_TOKENS)
+            gap_s = max(elapsed_s - prefill_s, elapsed_s / 2) / tokens
             company = (flight.company + flight.engine.sequences) / 2
-            self._learn(tokens, max(elapsed_s - prefill_s, elapsed_s / 2), company, now)
+            # Every answer counts alike, since a long one mostly tells of the past.
+            self._learn(PACE_GRACE_TOKENS, gap_s * PACE_GRACE_TOKENS, company, now)
 
     def forget(self, flight: Flight, now: float) -> None:
         if flight in self.streams:

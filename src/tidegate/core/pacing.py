@@ -4,7 +4,6 @@ An engine with nothing of ours always takes a request, so no estimate can leave 
 docs/pacing.md explains the method.
 """
 
-import math
 from enum import StrEnum
 
 from tidegate.core.engine import Engine
@@ -55,7 +54,7 @@ def hold(
     if snapshot is not None and _is_queueing(engine, snapshot):
         return Hold.ENGINE_QUEUE
     first_token_s = pending_s + prefill.seconds_for(uncached_tokens)
-    time_left_s = request.arrival_s + (request.ttft_target_s or math.inf) - now
+    time_left_s = request.first_token_due_s - now
     if first_token_s > time_left_s and not request.outsize:
         return Hold.TOO_LATE if first_token_s - pending_s > time_left_s else Hold.PREFILL
     if lacks_slots(engine, request, share):
@@ -79,7 +78,9 @@ def sequence_limit(engine: Engine, snapshot: Snapshot | None, gap_s: float | Non
         return trusted
     if seen_running:
         return min(trusted, decode.sequences_on_pace(gap_s)) if gap_s else trusted
-    return decode.sequences_on_pace(gap_s or max(decode.best_gap_s * BLIND_SLOWDOWN, AMPLE_GAP_S))
+    if gap_s is None:
+        return decode.sequences_on_pace(max(decode.best_gap_s * BLIND_SLOWDOWN, AMPLE_GAP_S))
+    return min(decode.sequences_on_pace(gap_s), decode.window.sequences)
 
 
 def _is_queueing(engine: Engine, snapshot: Snapshot) -> bool:

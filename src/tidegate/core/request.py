@@ -89,12 +89,17 @@ class Request(Struct, eq=False):
         """Its class and priority. Fair share applies among equals."""
         return self.batch, self.rank[0]
 
+    @property
+    def first_token_due_s(self) -> float:
+        return self.arrival_s + (self.ttft_target_s or math.inf)
+
+    @property
+    def decode_allowance_s(self) -> float:
+        """The time that its targets leave for the tokens after the first."""
+        tokens = max(self.output_tokens / self.sequences - 1, PACE_GRACE_TOKENS)
+        return (self.tpot_target_s or math.inf) * tokens
+
     def in_time(self, end_s: float) -> bool:
         """Whether an answer that was complete at `end_s` met the targets."""
-        if self.ttft_target_s is None and self.tpot_target_s is None:
-            return True
-        ttft_s, tpot_s = self.ttft_target_s or math.inf, self.tpot_target_s or math.inf
-        decode_s = tpot_s * max(self.output_tokens / self.sequences - 1, PACE_GRACE_TOKENS)
-        if self.first_token_s is None:
-            return end_s - self.arrival_s <= ttft_s + decode_s
-        return self.first_token_s - self.arrival_s <= ttft_s and end_s - self.first_token_s <= decode_s
+        first_token_s = self.first_token_due_s if self.first_token_s is None else self.first_token_s
+        return first_token_s <= self.first_token_due_s and end_s <= first_token_s + self.decode_allowance_s
