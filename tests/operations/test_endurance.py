@@ -1,10 +1,7 @@
 """Short forms of the runs in benchmarks/, without their checks on time and memory."""
 
-import shutil
-
-import pytest
-
 from benchmarks import many_streams, rolling_restart, soak
+from tests.support.programs import require
 
 
 async def test_a_short_soak():
@@ -12,8 +9,8 @@ async def test_a_short_soak():
     assert all(checks.values()), (figures, checks)
 
 
-@pytest.mark.skipif(shutil.which("haproxy") is None, reason="needs haproxy on PATH")
 async def test_restarting_every_gateway_and_engine_fails_no_request():
+    require("haproxy")
     figures, checks = await rolling_restart.run(rounds=1, clients=16)
     assert all(checks.values()), figures
 

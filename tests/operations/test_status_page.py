@@ -1,25 +1,23 @@
 """The status page in a real browser."""
 
 import asyncio
-import shutil
 
-import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.operations.support import ADMIN_KEY
+from tests.support.programs import require
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 HOSTILE_NAMES = ("<script>", "<img src=x onerror=alert(1)>")
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 expect.set_options(timeout=20_000)
 
 
 async def test_the_page_asks_for_its_key_and_then_follows_an_overload(serve, mock, stack):
+    chromium = require("chromium", "chromium-browser")
     engine = await mock(models=["<b>m</b>"], token_gap_s=0.02)
     gateway = await serve(engine, max_inflight_requests=2, max_waiting_queue_length=4)
     playwright = await stack.enter_async_context(async_playwright())
-    browser = await stack.enter_async_context(await playwright.chromium.launch(executable_path=CHROMIUM))
+    browser = await stack.enter_async_context(await playwright.chromium.launch(executable_path=chromium))
     page = await browser.new_page()
     fetched, complaints = [], []
     page.on("request", lambda request: fetched.append(request.url))
