@@ -21,9 +21,7 @@ def set_deadline(request: Request, model: Model, uncached_tokens: int) -> None:
         return
     prefill_s = uncached_tokens * model.prefill_token_s.value
     request.outsize = prefill_s > request.ttft_target_s * OUTSIZE_SHARE
-    request.start_by_s = (
-        math.inf if request.outsize else request.arrival_s + request.ttft_target_s - prefill_s
-    )
+    request.start_by_s = math.inf if request.outsize else request.first_token_due_s - prefill_s
 
 
 def waits_too_long(request: Request, lanes: Lanes, own: Lane | None) -> bool:

@@ -49,7 +49,7 @@ class PrefillPace:
     @property
     def horizon_s(self) -> float:
         """The work that it should have at hand. Twice the latency keeps a distant engine fed, as in TCP."""
-        return HORIZON_S if 2 * self.latency_s < HORIZON_S else 2 * self.latency_s
+        return max(HORIZON_S, 2 * self.latency_s)
 
     def seconds_for(self, uncached_tokens: float) -> float:
         return (uncached_tokens + REQUEST_OVERHEAD_TOKENS) * self._speed.value

@@ -51,8 +51,9 @@ class Room:
         self.bytes -= request.body_bytes
         holding = self.holdings[model]
         holding.sequences -= request.sequences
-        if not holding.shares[request.rank[0]].waiting:
-            holding.shares.pop(request.rank[0]).close()
+        priority = request.rank[0]
+        if not holding.shares[priority].waiting:
+            holding.shares.pop(priority).close()
         if not holding.sequences:
             del self.holdings[model]
 
