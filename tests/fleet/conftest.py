@@ -1,10 +1,9 @@
-import contextlib
 from random import Random
 
 import pytest
 
 from tests.config.support import serve_config
-from tests.support.mock_engine import MockEngine, until
+from tests.support.mock_engine import until
 from tidegate.config.core_settings import core_settings
 from tidegate.core.dispatcher import Dispatcher
 from tidegate.fleet import discovery, monitor
@@ -16,17 +15,6 @@ def quick_intervals(monkeypatch):
     for name in ("HEALTH_INTERVAL_S", "MODELS_INTERVAL_S", "ABSENT_INTERVAL_S", "LEAST_INTERVAL_S"):
         monkeypatch.setattr(monitor, name, 0.01)
     monkeypatch.setattr(discovery, "INTERVAL_S", 0.01)
-
-
-@pytest.fixture
-async def stack():
-    async with contextlib.AsyncExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def mock(stack):
-    return lambda *args, **fields: stack.enter_async_context(MockEngine(*args, **fields))
 
 
 @pytest.fixture

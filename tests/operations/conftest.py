@@ -1,22 +1,9 @@
-import contextlib
 import json
 
 import pytest
 
 from tests.gateway.forked import forked_gateway
 from tests.operations.support import ADMIN_KEY, connected
-from tests.support.mock_engine import MockEngine
-
-
-@pytest.fixture
-async def stack():
-    async with contextlib.AsyncExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def mock(stack):
-    return lambda *args, **fields: stack.enter_async_context(MockEngine(*args, **fields))
 
 
 @pytest.fixture
