@@ -13,11 +13,11 @@ from random import Random
 
 from benchmarks.rig import report
 from tidegate.core.dispatcher import TICK_S, Dispatcher
-from tidegate.core.engine import Engine
-from tidegate.core.outcomes import Outcome
-from tidegate.core.reports import EngineInfo, LoadReport, ModelCard
-from tidegate.core.request import Request
-from tidegate.core.settings import Settings, Tenant, TrafficClass
+from tidegate.core.engines.state import EngineState
+from tidegate.core.settings import Settings, TrafficClass
+from tidegate.core.types.outcomes import Outcome
+from tidegate.core.types.reports import EngineInfo, LoadReport, ModelCard
+from tidegate.core.types.request import Arrival, Size, Tenant
 
 SLOTS, ANSWER_S, REPORT_S = 16, 1.0, 0.25
 REQUESTS, ROUNDS = 4000, 5
@@ -37,11 +37,11 @@ class Fleet:
         queue = TrafficClass(max_sequences=waiters, timeout_s=None)
         self._core = Dispatcher(Settings(interactive=queue), self._rng)
         self._tenants = [Tenant(name=str(number)) for number in range(tenants)]
-        self._engines = deque(Engine(str(number)) for number in range(engines))
+        self._engines = deque(EngineState(str(number)) for number in range(engines))
         self._waiters, self._running = waiters, deque()
         self._tick_s = self._report_s = 0.0
         for engine in self._engines:
-            self._core.add_engine(engine)
+            self._core.add_engine(engine, 0.0)
             self._core.on_info(engine, EngineInfo((ModelCard("m"),), SLOTS, 500_000), 0.0)
             self._core.on_health(engine, True, 0.0)
             self._core.on_report(engine, None, 0.0, 0.0)
@@ -54,18 +54,16 @@ class Fleet:
             while len(core.queue) < self._waiters:
                 self._arrive()
             self._pass_time(ANSWER_S / SLOTS / len(self._engines))
-            core.finish(self._running.popleft(), Outcome.COMPLETED, self._now)
-            self._carry_out()
+            self._carry_out(core.finish(self._running.popleft(), Outcome.COMPLETED, None, None, self._now))
         return (time.process_time() - started_s) / requests * 1e6
 
     def _arrive(self):
-        request = Request(str(next(self._ids)), self._now, "m", self._rng.choice(self._tenants))
-        if self._core.screen(request, self._now):
+        core, now = self._core, self._now
+        ticket = core.open_ticket(Arrival(str(next(self._ids)), now, "m", self._rng.choice(self._tenants)))
+        if not core.screen(ticket, now):
             shared, own = self._rng.randrange(100), next(self._ids) << 16
-            request.prompt_tokens, request.block_tokens = 1024, 256
-            request.blocks = [-shared - 1, own, own + 1, own + 2]
-            self._core.submit(request, self._now)
-        self._carry_out()
+            size = Size(counted_tokens=1024, blocks=[-shared - 1, own, own + 1, own + 2], block_share=1 / 4)
+            self._carry_out(core.submit(ticket, size, now))
 
     def _pass_time(self, seconds):
         self._now += seconds
@@ -74,17 +72,15 @@ class Fleet:
             self._engines.rotate()
             engine = self._engines[0]
             load = LoadReport(engine.sequences, 0, engine.prompt_tokens)
-            self._core.on_report(engine, load, self._now, self._now)
+            self._carry_out(self._core.on_report(engine, load, self._now, self._now))
         if self._tick_s <= self._now:
             self._tick_s = self._now + TICK_S
-            self._core.tick(self._now)
-        self._carry_out()
+            self._carry_out(self._core.tick(self._now))
 
-    def _carry_out(self):
-        while self._core.decisions:
-            request = self._core.decisions.popleft()
-            self._running.append(request)
-            self._core.on_tokens(request, 1, self._now)
+    def _carry_out(self, starts):
+        for start in starts:
+            self._running.append(start.ticket)
+            self._carry_out(self._core.on_tokens(start.flight, 1, self._now))
 
 
 def main():

@@ -13,9 +13,9 @@ from random import Random
 from msgspec import structs
 
 from tidegate.config.serve import ServeConfig
-from tidegate.core.outcomes import Outcome
-from tidegate.gateway.status.demand import Demand
-from tidegate.gateway.telemetry import Totals
+from tidegate.core.types.outcomes import Outcome
+from tidegate.gateway.endpoints.status.demand import DemandMeter
+from tidegate.gateway.observe.counters import Totals
 from tidegate.sim.profile import DEFAULT_PRESET, load_profile
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.simulation import Simulation
@@ -35,7 +35,7 @@ def play(rows, rate):
     simulation = Simulation(
         Scenario(config=CONFIG, profiles=(load_profile(DEFAULT_PRESET),), engines=2), rows
     )
-    demand, ended, readings = Demand(simulation.core), simulation.core.ended, []
+    demand, ended, readings = DemandMeter(simulation.core), simulation.core.ended, []
 
     def sample():
         totals = Totals(requests=ended.total(), refused=ended[Outcome.REFUSED])

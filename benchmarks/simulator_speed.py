@@ -7,7 +7,7 @@ from random import Random
 from msgspec import structs
 
 from tidegate.config.serve import ServeConfig
-from tidegate.core.outcomes import Outcome
+from tidegate.core.types.outcomes import Outcome
 from tidegate.sim.profile import DEFAULT_PRESET, load_profile
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.simulation import Simulation

@@ -3,6 +3,6 @@
 These three names are the whole public Python surface; every module below is private.
 """
 
-from tidegate.core.admission import AdmissionLimits, EngineAdmission, EngineMetrics
+from tidegate.core.engines.caps import AdmissionLimits, EngineAdmission, EngineMetrics
 
 __all__ = ["AdmissionLimits", "EngineAdmission", "EngineMetrics"]

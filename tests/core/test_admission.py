@@ -2,9 +2,9 @@ import pytest
 
 from tests.core.world import World, engine_of, reason_of
 from tidegate import AdmissionLimits, EngineAdmission, EngineMetrics
-from tidegate.core.reports import LoadReport
-from tidegate.core.request import RUNNING, WAITING
 from tidegate.core.settings import TrafficClass
+from tidegate.core.types.reports import LoadReport
+from tidegate.core.types.ticket import RUNNING, WAITING
 
 CAP = 10
 REPORTED = {

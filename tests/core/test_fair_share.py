@@ -4,10 +4,11 @@ from random import Random
 import pytest
 
 from tests.core.world import World, reason_of, slots
-from tidegate.core.outcomes import Outcome, Usage
-from tidegate.core.reports import ModelCard
-from tidegate.core.request import RUNNING, WAITING
-from tidegate.core.settings import Tenant, TrafficClass
+from tidegate.core.settings import TrafficClass
+from tidegate.core.types.outcomes import Outcome, Usage
+from tidegate.core.types.reports import ModelCard
+from tidegate.core.types.request import Tenant
+from tidegate.core.types.ticket import RUNNING, WAITING
 
 
 def serve_one(world, output_tokens=0):

@@ -3,8 +3,8 @@ from random import Random
 import pytest
 
 from tests.core.world import World, engine_of, reason_of, slots
-from tidegate.core.reports import ModelCard
-from tidegate.core.request import RUNNING, WAITING
+from tidegate.core.types.reports import ModelCard
+from tidegate.core.types.ticket import RUNNING, WAITING
 
 TARGETS = {"ttft_target_s": 2.0, "tpot_target_s": 0.1}
 
@@ -80,7 +80,7 @@ def test_a_long_prefill_waits_until_the_streams_can_bear_it():
 def test_a_slow_reader_does_not_hold_the_engine():
     world = World()
     stream = start_stream(world)
-    world.dispatcher.on_slow_reader(stream, world.now)
+    world.tell(world.dispatcher.on_slow_reader, stream.flight)
     world.advance(2.0)
     assert world.send(**TARGETS).stage is RUNNING
 
@@ -151,7 +151,7 @@ def test_one_engine_makes_room_for_a_large_prompt_while_the_others_serve():
     world.advance(0.1)
     (serving,) = {engine_of(world.send(tokens=10)) for _ in range(10)}
     (draining,) = set(world.engines) - {serving}
-    world.finish(next(iter(draining.flights)).request)
+    world.finish(world.running(draining)[0])
     assert engine_of(large) is draining
 
 
@@ -183,7 +183,7 @@ def test_a_flood_is_refused_on_arrival_and_a_quiet_tenant_is_not():
     assert not any(request.refusal for request in quiet)
     assert {reason_of(request) for request in flood[500:]} == {None, "deadline"}
     assert all(
-        request.account is None for request in flood[500:] if request.refusal
+        not request.has_waited for request in flood[500:] if request.refusal
     )  # it never stood in a lane
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.core.world import World, engine_of, reason_of, slots
 from tidegate import AdmissionLimits
-from tidegate.core.policies import POLICIES, session_aware
-from tidegate.core.reports import ModelCard
-from tidegate.core.request import RUNNING, WAITING
+from tidegate.core.placement.policies import POLICIES, session_aware
 from tidegate.core.settings import Bucket, Group
+from tidegate.core.types.reports import ModelCard
+from tidegate.core.types.ticket import RUNNING, WAITING
 
 
 def visit(world, **fields):
@@ -37,7 +37,7 @@ class TestEveryPolicy:
 
     def test_with_no_engine_a_request_waits_for_one(self, policy):
         world = World(1, policy=policy)
-        world.dispatcher.remove_engine(world.engines[0])
+        world.dispatcher.remove_engine(world.engines[0], 0)
         request = world.send()
         assert request.stage is WAITING
         assert world.add_engine() is engine_of(request)
@@ -97,8 +97,9 @@ def test_sessions_and_prefixes_are_bounded(monkeypatch):
     engine = world.add_engine(kv_capacity_tokens=25_600)
     for n in range(500):
         visit(world, session=str(n), tokens=1024, prefix=n)
-    assert len(engine.pools[0].policy.bindings) == 50
-    assert len(engine.cached_blocks) == len(world.dispatcher.fleet.prefixes) == 100
+    (policy,), prefixes = world.dispatcher.placer.policies.values(), world.dispatcher.prefixes
+    assert len(policy.bindings) == 50
+    assert prefixes.blocks_on(engine) == len(prefixes) == 100
 
 
 def test_an_adapter_prefers_the_engine_that_has_it_loaded():
@@ -173,7 +174,7 @@ def test_prefill_starts_only_when_decode_has_room():
     world = World(0, buckets=(Bucket(id="pair", prefill=one, decode=one),))
     prefill, _ = world.add_engine(role="prefill"), world.add_engine(role="decode")
     first, second = world.send(), world.send()
-    world.dispatcher.on_prefill_done(first, 0)
+    world.tell(world.dispatcher.on_prefill_done, first.prefill_flight)
     assert (second.stage, len(prefill.flights)) == (WAITING, 0)
     world.finish(first)
     assert second.prefill_flight.engine is prefill

@@ -5,11 +5,12 @@ import pytest
 
 from tests.core.world import World, reason_of, slots
 from tidegate import AdmissionLimits
-from tidegate.core.order import Order
-from tidegate.core.outcomes import Outcome
-from tidegate.core.reports import ModelCard
-from tidegate.core.request import DONE, RUNNING, WAITING
-from tidegate.core.settings import Tenant, TrafficClass
+from tidegate.core.settings import TrafficClass
+from tidegate.core.types.order import Order
+from tidegate.core.types.outcomes import Outcome
+from tidegate.core.types.reports import ModelCard
+from tidegate.core.types.request import Tenant
+from tidegate.core.types.ticket import DONE, RUNNING, WAITING
 
 
 @pytest.mark.parametrize("policy", ["priority", "fcfs"])
@@ -101,7 +102,7 @@ def test_a_waiter_is_answered_at_its_timeout():
 def test_a_request_that_meets_a_busy_engine_returns_to_its_place():
     world = World(**slots(1))
     first, second = world.send(), world.send()
-    assert world.dispatcher.retry(first, first.flight, True, world.now)
+    assert world.retry(first, busy=True)
     world.advance(2)
     assert (first.stage, second.stage) == (RUNNING, WAITING)
 
@@ -152,20 +153,19 @@ def test_whatever_happens_the_bounds_hold_and_every_request_ends_once(seed):
             world.emit(rng.choice(running), rng.randint(1, 5))
         elif action < 0.85 and (unstarted := [each for each in running if each.first_token_s is None]):
             request = rng.choice(unstarted)
-            if not dispatcher.retry(request, request.flight, rng.random() < 0.5, world.now):
+            if not world.retry(request, busy=rng.random() < 0.5):
                 world.finish(request, Outcome.FAILED)
         elif action < 0.88:
-            dispatcher.on_health(rng.choice(world.engines), rng.random() < 0.7, world.now)
+            world.tell(dispatcher.on_health, rng.choice(world.engines), rng.random() < 0.7)
         elif action < 0.9:
-            dispatcher.configure(dispatcher.settings, world.now)
+            world.tell(dispatcher.configure, dispatcher.settings)
         else:
             world.advance(rng.random())
-        world.collect()
     for engine in world.engines:
-        dispatcher.on_health(engine, True, world.now)
+        world.tell(dispatcher.on_health, engine, True)
     world.advance(60)
     world.serve_all()
     assert all(request.stage is DONE for request in sent)
     assert dispatcher.ended == Counter(request.outcome for request in sent)
     assert len(world.refused) == len(set(world.refused)) == dispatcher.ended[Outcome.REFUSED]
-    assert not any(room.holdings for room in dispatcher.queue.rooms)
+    assert not any(places.by_model for places in dispatcher.queue.places)

@@ -27,7 +27,7 @@ def test_an_engine_that_is_late_even_alone_is_not_throttled():
     world = World()
     for _ in range(5):
         request = world.send(**WHOLE)
-        request.output_tokens = 1000
+        request.flight.output_tokens = 1000
         world.advance(102.0)
         world.finish(request)
     assert world.engines[0].decode.window.sequences > 20

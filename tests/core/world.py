@@ -1,18 +1,18 @@
 """A dispatcher with engines that do only what a test tells them to."""
 
-from itertools import count
 from random import Random
 
+from tests.core.requests import BLOCK_TOKENS, Sent
 from tidegate import AdmissionLimits
 from tidegate.core.audit import check_books
+from tidegate.core.decisions import Start
 from tidegate.core.dispatcher import Dispatcher
-from tidegate.core.engine import Engine
-from tidegate.core.outcomes import Outcome
-from tidegate.core.reports import EngineInfo, LoadReport, ModelCard
-from tidegate.core.request import RUNNING, Request
-from tidegate.core.settings import Settings, Tenant, TrafficClass
-
-BLOCK_TOKENS = 256
+from tidegate.core.engines.state import EngineState
+from tidegate.core.settings import Settings, TrafficClass
+from tidegate.core.types.outcomes import Outcome
+from tidegate.core.types.reports import EngineInfo, LoadReport, ModelCard
+from tidegate.core.types.request import Tenant
+from tidegate.core.types.ticket import WAITING
 
 
 def slots(count, waiting=1024, timeout_s=60.0, **settings):
@@ -29,53 +29,54 @@ class World:
         self.now = 0.0
         self.dispatcher = Dispatcher(Settings(**settings), Random(seed))
         self.started, self.refused = [], []
-        self._ids = count()
+        self.sent = {}  # by ticket
         self.engines = []
         for _ in range(engines):
             self.add_engine()
 
+    def tell(self, event, *details):
+        self.collect(event(*details, self.now))
+
     def add_engine(self, *cards, role="plain", **info):
-        engine = Engine(f"e{len(self.engines)}", role)
+        engine, core = EngineState(f"e{len(self.engines)}", role), self.dispatcher
         self.engines.append(engine)
-        self.dispatcher.add_engine(engine)
-        self.dispatcher.on_info(engine, EngineInfo(cards or (ModelCard("m"),), **info), self.now)
-        self.dispatcher.on_health(engine, True, self.now)
-        self.dispatcher.on_report(engine, None, self.now, self.now)
-        self.collect()
+        self.tell(core.add_engine, engine)
+        self.tell(core.on_info, engine, EngineInfo(cards or (ModelCard("m"),), **info))
+        self.tell(core.on_health, engine, True)
+        self.tell(core.on_report, engine, None, self.now)
         return engine
 
-    def send(self, tenant="t", tokens=100, model="m", prefix=None, **fields):
+    def send(self, tenant="t", tokens=100, model="m", prefix=None, exact=False, **fields):
         tenant = Tenant(name=tenant) if isinstance(tenant, str) else tenant
-        request = Request(f"{next(self._ids):08}", self.now, model, tenant, **fields)
-        if self.dispatcher.screen(request, self.now):
-            request.prompt_tokens = tokens
-            if prefix is not None:
-                request.blocks = [hash((prefix, index)) for index in range(tokens // BLOCK_TOKENS)]
-                request.block_tokens = BLOCK_TOKENS
-            self.dispatcher.submit(request, self.now)
-        self.collect()
+        request = Sent(self.dispatcher, f"{len(self.sent):08}", self.now, model, tenant, **fields)
+        self.sent[request.ticket] = request
+        blocks = [] if prefix is None else [hash((prefix, index)) for index in range(tokens // BLOCK_TOKENS)]
+        self.collect(request.arrive(tokens, blocks, BLOCK_TOKENS, exact, self.now))
+        request.has_waited = request.stage is WAITING
         return request
 
     def emit(self, request, tokens=1):
-        self.dispatcher.on_tokens(request, tokens, self.now)
-        self.collect()
+        self.tell(self.dispatcher.on_tokens, request.flight, tokens)
 
-    def finish(self, request, outcome=Outcome.COMPLETED, **details):
-        self.dispatcher.finish(request, outcome, self.now, **details)
-        self.collect()
+    def finish(self, request, outcome=Outcome.COMPLETED, usage=None, culprit=None):
+        self.tell(self.dispatcher.finish, request.ticket, outcome, usage, culprit)
+
+    def retry(self, request, busy):
+        """Whether the core allowed it."""
+        if allowed := self.dispatcher.may_retry(request.flight, busy):
+            self.tell(self.dispatcher.retry, request.flight, busy)
+        return allowed
 
     def report(self, engine, **load):
         self.now += 1e-6
-        self.dispatcher.on_report(engine, LoadReport(**load), self.now, self.now)
-        self.collect()
+        self.tell(self.dispatcher.on_report, engine, LoadReport(**load), self.now)
 
     def advance(self, seconds):
         self.now += seconds
-        self.dispatcher.tick(self.now)
-        self.collect()
+        self.tell(self.dispatcher.tick)
 
-    def running(self):
-        return [flight.request for engine in self.engines for flight in engine.flights]
+    def running(self, *engines):
+        return [self.sent[flight.ticket] for engine in engines or self.engines for flight in engine.flights]
 
     def serve_all(self):
         """Finish whatever runs until nothing does, and return everything in the order that it started."""
@@ -83,10 +84,9 @@ class World:
             self.finish(running[0])
         return self.started
 
-    def collect(self):
-        while self.dispatcher.decisions:
-            request = self.dispatcher.decisions.popleft()
-            (self.started if request.stage is RUNNING else self.refused).append(request)
+    def collect(self, decisions):
+        for decision in decisions:
+            (self.started if isinstance(decision, Start) else self.refused).append(self.sent[decision.ticket])
         check_books(self.dispatcher)
 
 

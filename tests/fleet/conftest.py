@@ -1,4 +1,6 @@
+import asyncio
 from random import Random
+from time import monotonic
 
 import pytest
 
@@ -6,6 +8,7 @@ from tests.config.support import serve_config
 from tests.support.mock_engine import until
 from tidegate.config.core_settings import core_settings
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.driver import Driver
 from tidegate.fleet import discovery, monitor
 from tidegate.fleet.registry import Registry
 
@@ -21,7 +24,8 @@ def quick_intervals(monkeypatch):
 def watch(stack):
     async def start(flags):
         config = serve_config(f"--probe-interval-secs 0.01 {flags}")
-        registry = Registry(Dispatcher(core_settings(config), Random(0)), config, lambda: None)
+        loop, core = asyncio.get_running_loop(), Dispatcher(core_settings(config), Random(0))
+        registry = Registry(Driver(core, monotonic, loop.call_soon, loop.call_later), config)
         stack.push_async_callback(registry.close)
         await registry.start()
         return registry

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.mock_engine import until
 from tests.support.mock_engine_probes import LOAD_PATHS
-from tidegate.core.reports import LoadReport, ModelCard
+from tidegate.core.types.reports import LoadReport, ModelCard
 from tidegate.fleet import probe
 
 LOAD = Counter(running=5, waiting=3, kv_tokens=4096, pending_prefill_tokens=700)

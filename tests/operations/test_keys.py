@@ -2,16 +2,18 @@
 
 import asyncio
 import hashlib
+from unittest.mock import Mock
 
 import openai
 import pytest
 
 from tests.operations.support import ADMIN_KEY, bearer, chat_body
 from tests.support.mock_engine import until
-from tidegate.gateway import routes
+from tidegate.gateway.endpoints import table
 from tidegate.wire import apis
 
-ADMIN_ROUTES = [(method.decode(), path.decode()) for path in routes.ADMIN for method in routes.ADMIN[path]]
+PUBLIC, ADMIN = table.public_routes(Mock(), Mock()), table.admin_routes(Mock(), Mock())
+ADMIN_ROUTES = [(method.decode(), path.decode()) for path in ADMIN for method in ADMIN[path]]
 
 
 def hashed(key):
@@ -45,8 +47,8 @@ async def test_every_route_needs_a_key_unless_it_is_public(serve, engine):
         assert (await gateway.call(method, path, headers=bearer("client-secret"))).status == 401, path
     assert (await gateway.chat(headers=bearer(ADMIN_KEY))).status == 401
 
-    assert set(routes.PUBLIC) == {b"/health", b"/healthz", b"/ready", b"/readyz", b"/metrics"}
-    for path in routes.PUBLIC:
+    assert set(PUBLIC) == {b"/health", b"/healthz", b"/ready", b"/readyz", b"/metrics"}
+    for path in PUBLIC:
         assert (await gateway.get(path.decode())).status == 200
 
 

@@ -6,12 +6,13 @@ from random import Random
 import pytest
 
 from tests.replicas.world import ANYONE, World
-from tidegate.core.admission import AdmissionLimits
-from tidegate.core.outcomes import Outcome, Reason
+from tidegate.core.engines.caps import AdmissionLimits
 from tidegate.core.replicas.leases import LEASE_S, POST_LIFE_S, divide
 from tidegate.core.replicas.posts import Claim, Demand
-from tidegate.core.request import DONE, RUNNING, WAITING
-from tidegate.core.settings import Bucket, Group, Settings, Tenant, TrafficClass
+from tidegate.core.settings import Bucket, Group, Settings, TrafficClass
+from tidegate.core.types.outcomes import Outcome, Reason
+from tidegate.core.types.request import Tenant
+from tidegate.core.types.ticket import DONE, RUNNING, WAITING
 
 SHORT, LONG = 10, 1000  # prompt tokens
 
@@ -72,7 +73,7 @@ def test_no_limit_is_passed_through_delays_pauses_deaths_and_an_emptied_store(se
     world.delay_s = 0.1
     world.run(20)
     assert all(request.stage is DONE for node, request in asked if node.paused_until_s < math.inf)
-    assert survivor.core.fleet.engines["e"].sequences == 0
+    assert survivor.core.directory.engines["e"].sequences == 0
     burst, world.delay_s = [], 0.002
     for _ in range(min(cap, slots)):
         burst.append(survivor.ask(60, prompt_tokens=LONG))

@@ -7,15 +7,16 @@ from random import Random
 
 import msgspec
 
+from tests.core.requests import Sent
+from tidegate.core.decisions import Start
 from tidegate.core.dispatcher import Dispatcher
-from tidegate.core.engine import Engine
-from tidegate.core.outcomes import Outcome
+from tidegate.core.engines.state import EngineState
 from tidegate.core.replicas.leases import POST_LIFE_S
 from tidegate.core.replicas.posts import Post
 from tidegate.core.replicas.replica import Replica
-from tidegate.core.reports import EngineInfo, ModelCard
-from tidegate.core.request import RUNNING, Request
-from tidegate.core.settings import Tenant
+from tidegate.core.types.outcomes import Outcome
+from tidegate.core.types.reports import EngineInfo, ModelCard
+from tidegate.core.types.request import Tenant
 
 ANYONE = Tenant(name="anyone")
 
@@ -62,22 +63,18 @@ class Node:
         self.replica.set_tenants(world.tenants, world.now)
         self.paused_until_s = 0.0
         self.loses_a_reply = False
-        for engine in map(Engine, world.engines):
-            self.core.add_engine(engine)
+        self._asked = {}  # each request and how long it runs, by ticket
+        for engine in map(EngineState, world.engines):
+            self.core.add_engine(engine, world.now)
             self.core.on_info(engine, world.info, world.now)
             self.core.on_health(engine, True, world.now)
             self.core.on_report(engine, None, world.now, world.now)
         self._after(world.rng.uniform(0, 0.02), self._post)
 
     def ask(self, lasts_s=1.0, tenant=ANYONE, prompt_tokens=10, blocks=(), **fields):
-        request = Request("", self.world.now, "m", tenant, owner=lasts_s, **fields)
-
-        def arrive():
-            if self.core.screen(request, self.world.now):
-                request.prompt_tokens, request.blocks, request.block_tokens = prompt_tokens, blocks, 100
-                self.core.submit(request, self.world.now)
-
-        self._do(arrive)
+        request = Sent(self.core, "", self.world.now, "m", tenant, **fields)
+        self._asked[request.ticket] = request, lasts_s
+        self._do(lambda: request.arrive(prompt_tokens, blocks, 100, False, self.world.now))
         return request
 
     def _after(self, delay_s, action):
@@ -86,17 +83,16 @@ class Node:
     def _do(self, action):
         if (pause_s := self.paused_until_s - self.world.now) > 0:
             return self._after(pause_s + self.world.rng.uniform(1e-6, 0.001), action)
-        action()
-        while self.core.decisions:
-            if (request := self.core.decisions.popleft()).stage is RUNNING:
-                self._start(request)
+        for decision in action() or ():
+            if isinstance(decision, Start):
+                self._start(*self._asked[decision.ticket])
 
-    def _start(self, request):
-        world, lasts_s = self.world, request.owner
+    def _start(self, request, lasts_s):
+        world, core = self.world, self.core
         world.count(request, 1)
         world.after(lasts_s, lambda: world.count(request, -1))
-        self._after(0.001, lambda: self.core.on_tokens(request, 1, world.now))
-        self._after(lasts_s, lambda: self.core.finish(request, Outcome.COMPLETED, world.now))
+        self._after(0.001, lambda: request.flight and core.on_tokens(request.flight, 1, world.now))
+        self._after(lasts_s, lambda: core.finish(request.ticket, Outcome.COMPLETED, None, None, world.now))
 
     def _post(self):
         world, post = self.world, self.replica.post(self.world.now)
@@ -108,10 +104,11 @@ class Node:
 
         def hear():
             if answer is None or self.loses_a_reply:
-                self.replica.on_failure(world.now)
+                decisions = self.replica.on_failure(world.now)
             else:
-                self.replica.on_board(*answer, world.now)
+                decisions = self.replica.on_posts(*answer, world.now)
             self.loses_a_reply = False
             self._after(0.02, self._post)
+            return decisions
 
         self._after(world.rng.uniform(0, world.delay_s), hear)

@@ -17,8 +17,7 @@ from tests.support.mock_engine import until
 from tests.wire.support import AWKWARD_WORDS, HTTP_TOKENS, JSON_TOKENS, cut, damage, encode
 from tidegate.config.serve import ServeConfig, WorkerConfig
 from tidegate.core.audit import check_books
-from tidegate.gateway.client import ClientConnection
-from tidegate.gateway.gateway import Gateway
+from tidegate.gateway.app import Gateway
 
 ANSWER_LIMIT_S = 10
 CLOSE = "connection: close\r\n"
@@ -110,16 +109,22 @@ def with_rig(test):
         worker = WorkerConfig(url=f"http://127.0.0.1:{engine.sockets[0].getsockname()[1]}", dialect="openai")
         config = ServeConfig(workers=[worker], access_log=False, retry_max_retries=0, admin_key="admin")
         gateway = rig.gateway = Gateway(config, lambda: config)
-        server = await gateway.loop.create_server(lambda: ClientConnection(gateway), "127.0.0.1", 0)
+        server = await asyncio.get_running_loop().create_server(gateway.new_connection, "127.0.0.1", 0)
         rig.port = server.sockets[0].getsockname()[1]
         await gateway.registry.start()
         try:
-            await until(gateway.is_ready)
+            await until(gateway.health.is_ready)
             await test(rig)
-            await until(lambda: not (gateway.clients or gateway.dispatcher.running or gateway.intake_bytes))
-            check_books(gateway.dispatcher)
+            await until(
+                lambda: (
+                    not (
+                        gateway.server.connections or gateway.core.running or gateway.server.budget.used_bytes
+                    )
+                )
+            )
+            check_books(gateway.core)
         finally:
-            for connection in list(gateway.upstreams.connections):
+            for connection in list(gateway.engine_connections.all):
                 connection.close()
             await gateway.close()
             await asyncio.sleep(0.05)
@@ -179,7 +184,7 @@ async def test_damaged_requests_crash_nothing_and_hang_nothing(rig):
 @with_rig
 async def test_a_damaged_answer_ends_as_one_well_formed_answer(rig):
     statuses, rig.closes = set(), True
-    (engine,) = rig.gateway.dispatcher.fleet.engines.values()
+    (engine,) = rig.gateway.core.directory.engines.values()
     for seed in range(600):
         rng, stream = Random(seed), bool(seed % 2)
         response, _ = make_response(*make_answer(stream, rng), rng)

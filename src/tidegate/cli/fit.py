@@ -15,7 +15,7 @@ from msgspec import structs
 from tidegate.cli import replay, traffic
 from tidegate.config.errors import ConfigError
 from tidegate.config.urls import canonical_url
-from tidegate.core.settings import Count
+from tidegate.core.types.numbers import Count
 from tidegate.sim.profile import DEFAULT_PRESET, Profile, load_profile
 from tidegate.sim.replay import open_sender
 from tidegate.sim.traces.reading import read_trace

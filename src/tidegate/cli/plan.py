@@ -18,11 +18,11 @@ from tidegate.config.load import load
 from tidegate.config.options import ModelOptions, ServerOptions
 from tidegate.config.secrets import KEY_FIELDS
 from tidegate.config.serve import ServeConfig
-from tidegate.core.settings import Fraction
+from tidegate.core.types.numbers import Fraction
 from tidegate.sim.plan import Planner
 from tidegate.sim.profile import load_profile
 from tidegate.sim.report import Summary, summarize
-from tidegate.sim.results import row_targets_s
+from tidegate.sim.results import row_terms
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.simulation import Simulation
 from tidegate.sim.terminal import print_table, progress
@@ -58,7 +58,8 @@ def run(flags: Namespace) -> int:
         raise ConfigError(f"--output: the name must end in one of {', '.join(_ENCODERS)}.")
     config = load(ServeConfig, flags)
     rows = traffic.at_chosen_rate(traffic.read_rows(flags), flags)
-    if not any(any(row_targets_s(row, config)) for row in rows):
+    terms = (row_terms(row, config) for row in rows)
+    if not any(each.ttft_target_s or each.tpot_target_s for each in terms):
         raise ConfigError("A plan needs a target. Give --ttft-slo-ms, --tpot-slo-ms or both.")
     profiles = tuple(map(load_profile, flags.profile))
     scenario = Scenario(

@@ -12,7 +12,7 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
 from tidegate.config.urls import canonical_url
-from tidegate.core.outcomes import Outcome
+from tidegate.core.types.outcomes import Outcome
 from tidegate.sim.replay import Target, open_sender
 from tidegate.sim.report import Run, spread_ms, summarize
 from tidegate.sim.results import Result

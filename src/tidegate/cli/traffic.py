@@ -13,7 +13,7 @@ from msgspec import Meta
 from tidegate.config.convert import convert
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import Seconds
-from tidegate.core.settings import Count, Positive
+from tidegate.core.types.numbers import Count, Positive
 from tidegate.sim.profile import DEFAULT_PRESET, preset_names
 from tidegate.sim.report import Run, Summary
 from tidegate.sim.terminal import print_table

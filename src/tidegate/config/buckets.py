@@ -10,8 +10,8 @@ from tidegate.config.convert import convert_fields
 from tidegate.config.errors import ConfigError
 from tidegate.config.files import read_table
 from tidegate.config.urls import canonical_urls
-from tidegate.core.reports import Role
 from tidegate.core.settings import Bucket, Group, SloOrder
+from tidegate.core.types.reports import Role
 
 log = logging.getLogger(__name__)
 ROLES: tuple[Role, ...] = ("plain", "prefill", "decode")

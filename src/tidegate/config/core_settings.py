@@ -9,8 +9,9 @@ from msgspec import structs
 from tidegate.config.buckets import groups
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig, TenantConfig
-from tidegate.core.admission import AdmissionLimits, EngineAdmission
-from tidegate.core.settings import Bucket, Group, Settings, Tenant, TrafficClass
+from tidegate.core.engines.caps import AdmissionLimits, EngineAdmission
+from tidegate.core.settings import Bucket, Group, Settings, Timeouts, TrafficClass
+from tidegate.core.types.request import Tenant
 
 
 def core_tenant(name: str, config: TenantConfig) -> Tenant:
@@ -44,6 +45,11 @@ def core_settings(config: ServeConfig) -> Settings:
         ttft_slo=config.ttft_slo,
         tps_slo=config.tps_slo,
         report_stale_s=config.report_stale_secs,
+        timeouts=Timeouts(
+            first_token_s=config.first_byte_timeout_secs,
+            whole_answer_s=config.request_timeout_secs,
+            idle_s=config.stream_idle_timeout_secs,
+        ),
         max_retries=config.retry_max_retries,
         breaker_threshold=config.cb_threshold,
         breaker_cool_down_s=config.cb_cool_down_secs,

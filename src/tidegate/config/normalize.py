@@ -16,7 +16,7 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.secrets import resolve_engine_key, resolve_key
 from tidegate.config.serve import Port, ServeConfig, WorkerConfig
 from tidegate.config.urls import canonical_url, canonical_urls
-from tidegate.core.settings import Count
+from tidegate.core.types.numbers import Count
 
 
 class Origins(dict[str, str]):

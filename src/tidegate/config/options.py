@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tidegate.core.order import SchedulingPolicy
+from tidegate.core.types.order import SchedulingPolicy
 
 
 class ServerOptions(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tidegate.config.options import ModelOptions
-from tidegate.core.settings import Bucket, Count, Fraction, PolicyName, Positive, SloOrder
+from tidegate.core.settings import Bucket, PolicyName, SloOrder
+from tidegate.core.types.numbers import Count, Fraction, Positive
 
 Size = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -136,6 +137,11 @@ class ServeConfig(ModelOptions, kw_only=True):
     @property
     def names_engines(self) -> bool:
         return bool(self.model or self.workers or self.worker_file or self.worker_dns)
+
+    @property
+    def intake_bytes(self) -> int:
+        """The most that bodies may take while they are received and measured."""
+        return max(self.max_waiting_bytes, 2 * self.max_body_bytes)
 
     @property
     def has_pairs(self) -> bool:

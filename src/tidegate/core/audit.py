@@ -1,8 +1,7 @@
 """Checks that the core's books balance. Tests and the simulator call it after every event."""
 
 from tidegate.core.dispatcher import Dispatcher
-from tidegate.core.gate import group_limits
-from tidegate.core.request import RUNNING, WAITING
+from tidegate.core.types.ticket import RUNNING, WAITING
 
 
 class BooksError(AssertionError):
@@ -13,33 +12,35 @@ def check_books(dispatcher: Dispatcher, unsubmitted: int = 0) -> None:
     """`unsubmitted` requests have passed `screen` and are still being measured."""
     queue = dispatcher.queue
     waiters = list(queue)
-    accounted = unsubmitted + len(waiters) + dispatcher.running + dispatcher.ended.total()
+    accounted = unsubmitted + len(waiters) + len(dispatcher.running) + dispatcher.ended.total()
     _require(dispatcher.arrived == accounted, "every arrival waits, runs or has ended")
-    _require(all(request.stage is WAITING for request in waiters), "only waiters are in the queue")
-    for batch, room in enumerate(queue.rooms):
-        own = [request for request in waiters if request.batch == batch]
-        _require(room.sequences == sum(request.sequences for request in own), "waiting sequences are counted")
-        _require(room.bytes == sum(request.body_bytes for request in own), "waiting bytes are counted")
-        _require(room.sequences <= room.bounds.max_sequences, "the bound on sequences holds")
-        _require(room.bytes <= room.bounds.max_bytes, "the bound on bytes holds")
-    in_lanes = sum(backlog.requests for route in queue.routes for backlog in route.lanes.levels.values())
-    _require(in_lanes == len(waiters), "every waiter stands in a lane")
-    for engine in dispatcher.fleet.engines.values():
-        requests = [flight.request for flight in engine.flights]
-        _require(all(request.stage is RUNNING for request in requests), "only running requests hold a slot")
-        _require(engine.sequences == sum(request.sequences for request in requests), "sequences are counted")
+    _require(all(ticket.stage is WAITING for ticket in waiters), "only waiters are in the queue")
+    for batch, places in enumerate(queue.places):
+        own = [ticket for ticket in waiters if ticket.arrival.batch == batch]
+        _require(places.sequences == sum(ticket.sequences for ticket in own), "waiting sequences are counted")
         _require(
-            engine.prompt_tokens == sum(request.prompt_tokens for request in requests), "tokens are counted"
+            places.bytes == sum(ticket.arrival.body_bytes for ticket in own), "waiting bytes are counted"
+        )
+        _require(places.sequences <= places.bounds.max_sequences, "the bound on sequences holds")
+        _require(places.bytes <= places.bounds.max_bytes, "the bound on bytes holds")
+    in_lanes = sum(totals.requests for lanes in queue.backlogged.values() for totals in lanes.levels.values())
+    _require(in_lanes == len(waiters), "every waiter stands in a lane")
+    for engine in dispatcher.directory.engines.values():
+        tickets = [flight.ticket for flight in engine.flights]
+        _require(all(ticket.stage is RUNNING for ticket in tickets), "only running requests hold a slot")
+        _require(engine.sequences == sum(ticket.sequences for ticket in tickets), "sequences are counted")
+        _require(
+            engine.prompt_tokens == sum(ticket.prompt_tokens for ticket in tickets), "tokens are counted"
         )
         _require(engine.prefill.pending.keys() <= engine.flights.keys(), "pending prompts are in flight")
         _require(engine.decode.streams <= engine.flights.keys(), "watched streams are in flight")
-        caps = [group_limits(pool.group, dispatcher.settings).max_inflight_requests for pool in engine.pools]
+        caps = [pool.limits.max_inflight_requests for pool in dispatcher.directory.pools_of(engine)]
         if (
             caps
             and dispatcher.settings.limits.max_inflight_requests
             and len(dispatcher.settings.buckets) == 1
         ):
-            _require(len(requests) <= max(cap or 0 for cap in caps), "the in-flight cap holds")
+            _require(len(tickets) <= max(cap or 0 for cap in caps), "the in-flight cap holds")
 
 
 def _require(condition: bool, claim: str) -> None:

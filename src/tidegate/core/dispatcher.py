@@ -1,30 +1,29 @@
-"""The core's face: events and `now` go in, and decisions come out.
-
-After every event the caller empties `decisions`. A request found there either runs (`request.flight`
-says where) or has been refused (`request.refusal` says why).
-"""
+"""The core's face. Each method is an event: it takes the time, and returns the decisions that follow."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from random import Random
-from typing import TYPE_CHECKING
 
-from tidegate.core import deadlines
-from tidegate.core.engine import Engine, Flight
-from tidegate.core.fleet import Fleet
-from tidegate.core.order import Order
-from tidegate.core.outcomes import COMPLETED, Outcome, Reason, Refusal, Usage
-from tidegate.core.prefixes import cached_tokens
-from tidegate.core.quotas import CONCURRENCY_RETRY_S, Quotas
-from tidegate.core.reports import EngineInfo, LoadReport
-from tidegate.core.request import DONE, NEW, RUNNING, WAITING, Request
-from tidegate.core.routes import Route
+from msgspec import structs
+
+from tidegate.core import retries
+from tidegate.core.decisions import Decision, Decisions, Refuse, Start
+from tidegate.core.engines.prefix_index import PrefixIndex
+from tidegate.core.engines.state import EngineState, Flight
+from tidegate.core.placement.directory import Directory
+from tidegate.core.placement.gate import Gate
+from tidegate.core.placement.placer import Placer
+from tidegate.core.placement.route import Route
+from tidegate.core.placement.shared_limits import SharedLimits
+from tidegate.core.queue import deadlines
+from tidegate.core.queue.quotas import CONCURRENCY_RETRY_S, Quotas
+from tidegate.core.queue.waiting import WaitingQueue
 from tidegate.core.settings import Settings
-from tidegate.core.snapshot import Snapshot
-from tidegate.core.waiting import WaitingQueue
-
-if TYPE_CHECKING:
-    from tidegate.core.replicas.replica import Replica
+from tidegate.core.types.order import Order
+from tidegate.core.types.outcomes import COMPLETED, Outcome, Reason, Refusal, Usage
+from tidegate.core.types.reports import EngineInfo, LoadReport
+from tidegate.core.types.request import Arrival, Size
+from tidegate.core.types.ticket import DONE, NEW, RUNNING, WAITING, Ticket
 
 TICK_S = 0.025  # how often `tick` is due while anything waits
 _CAPS = {reason.value: reason for reason in Reason if reason.startswith("max_")}
@@ -32,309 +31,352 @@ _NO_PLACE = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT)
 
 
 class Dispatcher:
+    """Owns the core's parts, and moves each ticket between them: from the queue to an engine to its end."""
+
     def __init__(self, settings: Settings, rng: Random) -> None:
         self.settings = settings
-        self.fleet = Fleet(settings, rng)
+        self.directory = Directory(settings)
+        self.prefixes = PrefixIndex()
         self.queue = WaitingQueue(settings)
         self.quotas = Quotas()
-        self.replica: Replica | None = None  # set if the limits are shared with other gateways
-        self.decisions: deque[Request] = deque()
-        self.draining = False
+        self.running: dict[Ticket, Start] = {}
         self.arrived = 0
-        self.running = 0
         self.ended: Counter[Outcome] = Counter()
+        self._draining = False
         self._order = Order(settings.scheduling_policy)
         self._rng = rng
+        self.share_limits(SharedLimits())
 
-    # The way of a request.
+    # A request's events.
 
-    def screen(self, request: Request, now: float) -> bool:
-        """Refuse what can be refused before the prompt is measured. Its model must be known."""
+    def open_ticket(self, arrival: Arrival) -> Ticket:
+        """Its model must be in the directory. `screen` comes next, and `finish` in any case."""
         self.arrived += 1
-        request.rank = self._order.rank(request.priority, request.arrival_s, request.id)
-        model = self.fleet.models[request.model].base
-        if request.batch:
-            request.ttft_target_s = request.tpot_target_s = None
+        model = self.directory.models[arrival.model]
+        if arrival.batch:
+            arrival = structs.replace(arrival, ttft_target_s=None, tpot_target_s=None)
         else:
-            model.interactive_s = now
-        room = self.queue.rooms[request.batch]
-        if self.draining:
-            self._refuse(request, Reason.DRAINING, now)
-        elif (refusal := self.quotas.refusal(request.tenant, now)) is not None:
-            self._refuse(request, refusal.reason, now, refusal.retry_after_s)
-        elif not room.fits(request) and room.victim(request, model) is None:
+            model.base.last_interactive_s = arrival.time_s
+        rank = self._order.rank(arrival.priority, arrival.time_s, arrival.id)
+        due_s = arrival.time_s + (arrival.ttft_target_s or math.inf)
+        return Ticket(arrival, model, rank, (arrival.batch, rank[0]), arrival.sequences, due_s)
+
+    def screen(self, ticket: Ticket, now: float) -> Decisions:
+        """Refuse what can be refused before the prompt is measured."""
+        if self._draining:
+            return [self._refuse(ticket, None, Reason.DRAINING, now)]
+        if (refusal := self.quotas.refusal(ticket.arrival.tenant, now)) is not None:
+            return [self._refuse(ticket, None, refusal.reason, now, refusal.retry_after_s)]
+        places = self.queue.places[ticket.arrival.batch]
+        if not places.fits(ticket) and places.victim(ticket) is None:
             # Unmeasured, it counts as the smallest of prompts. If even that cannot start, it is refused.
-            route = request.route = self.fleet.widest_route(request.model)
-            self._look_again(route)
-            if not route.admits(request, now) and not self._grant_wait_s(request, route):
-                self._refuse(request, Reason.QUEUE_FULL, now)
-        return request.stage is NEW
+            route = self.directory.widest_route(ticket.arrival.model)
+            self._reopen_engines(route)
+            if not self.placer.find_room(route, ticket, now) and not self._shared.grant_wait_s(ticket, route):
+                return [self._refuse(ticket, route, Reason.QUEUE_FULL, now)]
+        return ()
 
-    def submit(self, request: Request, now: float) -> None:
+    def submit(self, ticket: Ticket, size: Size, now: float) -> Decisions:
         """Start, queue or refuse a request that has passed `screen` and has been measured."""
-        if request.stage is not NEW:
-            return None
-        route = request.route = self.fleet.route(request)
+        if ticket.stage is not NEW:
+            return ()
+        ticket.set_size(size)
+        route = self.directory.route(ticket)
         if route is None:
-            return self._refuse(request, Reason.NO_BUCKET, now)
-        if (refusal := self.quotas.refusal(request.tenant, now)) is not None:  # others came meanwhile
-            return self._refuse(request, refusal.reason, now, refusal.retry_after_s)
-        if self.replica is not None and self.replica.intercepts(request, now):
-            return None
-        request.cost_tokens = request.prompt_tokens + route.model.expected_output_tokens(request)
-        self.quotas.take(request)
-        if request.ttft_target_s is not None:
-            holder = self.fleet.prefixes.holder(request)
-            cached = cached_tokens(holder, request) if holder else 0
-            deadlines.set_deadline(request, route.model, request.prompt_tokens - cached)
-        too_late = bool(route.lanes.levels) and deadlines.waits_too_long(
-            request, route.lanes, self.queue.own_lane(request, route)
-        )
-        return self._admit(request, route, too_late, now)
+            return [self._refuse(ticket, None, Reason.NO_BUCKET, now)]
+        if (refusal := self.quotas.refusal(ticket.arrival.tenant, now)) is not None:  # others came meanwhile
+            return [self._refuse(ticket, None, refusal.reason, now, refusal.retry_after_s)]
+        if (decisions := self._shared.intercept(ticket, now)) is not None:
+            return decisions
+        self.quotas.take(ticket)
+        too_late = False
+        if (target_s := ticket.arrival.ttft_target_s) is not None:
+            holder = self.prefixes.holder(ticket)
+            cached_tokens = self.prefixes.cached_tokens(holder, ticket) if holder else 0
+            deadlines.set_deadline(ticket, target_s, ticket.prompt_tokens - cached_tokens)
+            too_late = self.queue.waits_too_long(ticket, route)
+            self.queue.on_offer(ticket, route)
+        return self._admit(ticket, route, too_late, now)
 
-    def on_tokens(self, request: Request, tokens: int, now: float) -> None:
+    def finish(
+        self, ticket: Ticket, outcome: Outcome, usage: Usage | None, culprit: Flight | None, now: float
+    ) -> Decisions:
+        """End a request, at any stage. `culprit` is the flight whose engine is to blame, if one is."""
+        was_running = ticket.stage is RUNNING
+        if ticket.stage is not DONE:
+            self._exit(ticket, outcome, now, usage, culprit)
+        return self._serve_waiters(now) if was_running else ()
+
+    def refuse_over_quota(self, ticket: Ticket, now: float) -> Decisions:
+        return [self._refuse(ticket, None, Reason.TENANT_CONCURRENCY, now, CONCURRENCY_RETRY_S)]
+
+    # An attempt's events.
+
+    def on_answer_begun(self, ticket: Ticket, now: float) -> Decisions:
+        """The client has been sent a byte, perhaps before any token."""
+        ticket.answer_begun = True
+        return ()
+
+    def on_tokens(self, flight: Flight, tokens: int, now: float) -> Decisions:
         """A stream has given so many tokens."""
-        flight = request.flight
-        if flight is None:
-            return
-        request.output_tokens += tokens
+        flight.output_tokens += tokens
         engine = flight.engine
-        if request.first_token_s is not None:
-            engine.decode.on_tokens(flight, tokens, now)
-            return
-        request.first_token_s = now
+        if flight.first_token_s is not None:
+            engine.decode.on_tokens(flight, tokens, engine.sequences - len(engine.prefill.pending), now)
+            return ()
+        flight.first_token_s, flight.ticket.answer_begun = now, True
         engine.prefill.on_output(flight, now)
         engine.decode.on_first_token(flight, self.settings.pacing, now)
         if engine.breaker.open_until_s is not None:
             engine.breaker.on_success()
-        self.wake(engine, now)
+        return self._wake(engine, now)
 
-    def on_slow_reader(self, request: Request, now: float) -> None:
+    def on_slow_reader(self, flight: Flight, now: float) -> Decisions:
         """From here on, the stream's gaps say nothing about its engine."""
-        if request.flight is not None:
-            request.flight.engine.decode.forget(request.flight, now)
+        flight.engine.decode.forget(flight, now)
+        return ()
 
-    def on_prefill_done(self, request: Request, now: float) -> None:
-        if (flight := request.prefill_flight) is not None:
-            request.prefill_flight = None
-            flight.engine.end(flight, True, now)
-            self.wake(flight.engine, now)
+    def on_prefill_done(self, flight: Flight, now: float) -> Decisions:
+        flight.engine.end(flight, True, now)
+        return self._wake(flight.engine, now)
 
-    def retry(self, request: Request, culprit: Flight, busy: bool, now: float) -> bool:
-        """An attempt gave no output. Return the request to its place, unless its retries are spent."""
-        breaker, settings = culprit.engine.breaker, self.settings
+    def may_retry(self, flight: Flight, busy: bool) -> bool:
+        return retries.may_retry(flight, busy, self.settings)
+
+    def retry(self, flight: Flight, busy: bool, now: float) -> Decisions:
+        """An attempt has failed, and `may_retry`. The request returns to its place, not to the back."""
+        ticket = flight.ticket
         if busy:
-            breaker.on_busy(now)
+            flight.engine.breaker.on_busy(now)
         else:
-            request.failures += 1
-            if request.failures > settings.max_retries or culprit.engine.supervised:
-                return False
-            breaker.on_failure(now, settings.breaker_threshold, settings.breaker_cool_down_s)
-            request.avoid = culprit.engine
-        self._land(request, False, now)
-        self.queue.settle(request, 0)
-        request.stage = NEW
-        self._readmit(request, now)
-        self._serve_waiters(now)
-        return True
+            self._blame(flight.engine, now)
+            ticket.failures += 1
+            ticket.failed_engine = flight.engine.name
+        self._release_flights(ticket, False, now)
+        self.queue.settle(ticket, 0)
+        ticket.stage = NEW
+        route = self.directory.route(ticket)
+        if route is None:
+            return [self._refuse(ticket, None, Reason.NO_BUCKET, now), *self._serve_waiters(now)]
+        return [*self._admit(ticket, route, False, now), *self._serve_waiters(now)]
 
-    def finish(
+    # An engine's events.
+
+    def add_engine(self, engine: EngineState, now: float) -> Decisions:
+        self.directory.engines[engine.name] = engine
+        self._shared.on_engine(engine)
+        return ()
+
+    def remove_engine(self, engine: EngineState, now: float) -> Decisions:
+        """Its running requests go on, and end as they would have."""
+        self.queue.forget(self.directory.remove(engine))
+        self.prefixes.forget(engine)
+        return ()
+
+    def on_info(self, engine: EngineState, info: EngineInfo, now: float) -> Decisions:
+        if info == engine.info:
+            return ()
+        engine.info = info
+        self.directory.learn_models(engine)
+        return self._regroup(engine, now)
+
+    def on_health(self, engine: EngineState, healthy: bool, now: float) -> Decisions:
+        if healthy == engine.healthy:
+            return ()
+        engine.healthy = healthy
+        if healthy:
+            engine.breaker.on_success()
+        else:
+            self.prefixes.forget(engine)
+        return self._regroup(engine, now)
+
+    def on_report(
+        self, engine: EngineState, report: LoadReport | None, asked_s: float, now: float
+    ) -> Decisions:
+        """`None` is a probe that failed or was incomplete, or an engine that reports no load."""
+        if report is not None:
+            engine.on_report(report, asked_s, now)
+        if not engine.probed:
+            engine.probed = True
+            self.directory.sort_into_pools(engine)
+        return self._wake(engine, now)
+
+    def set_draining(self, engine: EngineState, draining: bool, now: float) -> Decisions:
+        engine.draining = draining
+        return self._regroup(engine, now)
+
+    # The gateway's own events.
+
+    def tick(self, now: float) -> Decisions:
+        """Time alone ends waits and lifts some holds."""
+        self.directory.reopen_all()
+        return self._serve_waiters(now)
+
+    def refuse_arrivals(self, now: float) -> Decisions:
+        self._draining = True
+        return ()
+
+    def refuse_waiters(self, now: float) -> Decisions:
+        queue = self.queue
+        return [self._refuse(ticket, queue.route_of(ticket), Reason.DRAINING, now) for ticket in list(queue)]
+
+    def configure(self, settings: Settings, now: float) -> Decisions:
+        """Change the settings. Every waiter keeps its place, even past a lower bound."""
+        waiters = list(self.queue)
+        for ticket in waiters:
+            self.queue.remove(ticket, now)
+        self.settings, self.queue = settings, WaitingQueue(settings)
+        self._order.policy = settings.scheduling_policy
+        self.directory.configure(settings)
+        self.share_limits(self._shared)
+        decisions: list[Decision] = []
+        for ticket in waiters:
+            if (route := self.directory.route(ticket)) is None:
+                ticket.stage = NEW
+                decisions.append(self._refuse(ticket, None, Reason.NO_BUCKET, now))
+            else:
+                self.queue.add(ticket, route, now)
+        return [*decisions, *self._serve_waiters(now)]
+
+    def share_limits(self, shared: SharedLimits) -> None:
+        self._shared = shared
+        self.placer = Placer(Gate(self.settings, self.prefixes, shared), self._rng)
+
+    # Inside.
+
+    def _wake(self, engine: EngineState, now: float) -> Decisions:
+        """The engine may have room that it did not have."""
+        self.directory.reopen(engine)
+        return self._serve_waiters(now)
+
+    def _regroup(self, engine: EngineState, now: float) -> Decisions:
+        self.directory.sort_into_pools(engine)
+        return self._serve_waiters(now)
+
+    def _admit(self, ticket: Ticket, route: Route, too_late: bool, now: float) -> Decisions:
+        places = self.queue.places[ticket.arrival.batch]
+        self._reopen_engines(route)
+        # `may_wait` ignores `too_late` on purpose. If the policy wants to wait for the engine that caches
+        # this prefix and the deadline forbids it, we refuse: recomputing the prefix on another busy engine
+        # costs more goodput than the request earns.
+        if (start := self._try_start(ticket, route, places.fits(ticket), now)) is not None:
+            return [start]
+        if too_late:
+            return [self._refuse(ticket, route, Reason.DEADLINE, now)]
+        displaced, timeout_s = self.queue.make_room(ticket, now), places.bounds.timeout_s
+        if displaced is None and not (timeout_s := self._shared.grant_wait_s(ticket, route)):
+            return [self._refuse(ticket, route, Reason.QUEUE_FULL, now)]
+        refusals = []
+        for victim in displaced or ():
+            victim.ticket.stage = NEW
+            refusals.append(self._refuse(victim.ticket, victim.route, Reason.DISPLACED, now))
+        ticket.expires_s = min(ticket.start_by_s, ticket.arrival.time_s + (timeout_s or math.inf))
+        ticket.stage = WAITING
+        self.queue.add(ticket, route, now)
+        return refusals
+
+    def _reopen_engines(self, route: Route) -> None:
+        """Without waiters there are no ticks, so what closed an engine may have passed unnoticed."""
+        for pool in route.pools:
+            if pool.closed and not ((lanes := self.queue.backlogged.get(route)) and lanes.has_interactive()):
+                for engine in list(pool.closed):
+                    pool.reopen(engine)
+
+    def _serve_waiters(self, now: float) -> Decisions:
+        queue = self.queue
+        if not queue.backlogged:
+            return ()
+        decisions: list[Decision] = []
+        while (ticket := queue.expired(now)) is not None:
+            reason = Reason.DEADLINE if now >= ticket.start_by_s else Reason.QUEUE_TIMEOUT
+            decisions.append(self._refuse(ticket, queue.route_of(ticket), reason, now))
+        passed: set[Ticket] = set()
+        while (turn := queue.next(passed)) is not None:
+            waiter, promoted = turn
+            waiter.ticket.promoted = promoted
+            if (start := self._try_start(waiter.ticket, waiter.route, True, now)) is None:
+                passed.add(waiter.ticket)
+            else:
+                decisions.append(start)
+        return decisions
+
+    def _try_start(self, ticket: Ticket, route: Route, may_wait: bool, now: float) -> Start | None:
+        placement = self.placer.place(route, ticket, may_wait, now)
+        if placement is None:
+            return None
+        engine, prefill_engine = placement.engine, placement.prefill_engine
+        reader = prefill_engine or engine
+        cached_tokens = self.prefixes.cached_tokens(reader, ticket)
+        uncached_tokens = ticket.prompt_tokens - cached_tokens
+        if self.queue.backlogged:
+            self.queue.on_start(
+                ticket, route, ticket.cost_tokens - ticket.prompt_tokens + uncached_tokens, now
+            )
+        if ticket.stage is WAITING:
+            self.queue.remove(ticket, now)
+        self.prefixes.on_dispatch(reader, ticket.size.blocks, ticket.block_tokens)
+        flight = engine.start(ticket, 0 if prefill_engine else uncached_tokens, now)
+        prefill_flight = prefill_engine.start(ticket, uncached_tokens, now) if prefill_engine else None
+        ticket.stage, ticket.placement_reason = RUNNING, placement.reason
+        ticket.reserved_engine, ticket.promoted = None, False
+        start = self.running[ticket] = Start(ticket, flight, prefill_flight, self.settings.timeouts)
+        return start
+
+    def _release_flights(self, ticket: Ticket, answered: bool, now: float) -> None:
+        start = self.running.pop(ticket)
+        for flight in (start.flight, start.prefill_flight):
+            if flight is not None and flight in flight.engine.flights:
+                flight.engine.end(flight, answered, now)
+                self.directory.reopen(flight.engine)
+
+    def _blame(self, engine: EngineState, now: float) -> None:
+        engine.breaker.on_failure(now, self.settings.breaker_threshold, self.settings.breaker_cool_down_s)
+
+    def _refuse(
+        self, ticket: Ticket, route: Route | None, reason: Reason, now: float, wait_s: float | None = None
+    ) -> Refuse:
+        """With a route, the refusal also says what holds its engines, and when its queue will drain."""
+        held_by: tuple[str, ...] = ()
+        if route is not None:
+            held_by, wait_s = route.held_by(), self.queue.expected_wait_s(ticket, route)
+            if reason is not Reason.DRAINING and reason is not Reason.DISPLACED and not route.has_engine():
+                reason = Reason.NO_ENGINE
+            elif reason in _NO_PLACE and not self.queue.places[ticket.arrival.batch].bounds.max_sequences:
+                reason = next((_CAPS[cause] for cause in held_by if cause in _CAPS), reason)
+        refusal = Refusal(reason, deadlines.retry_after_s(wait_s, self._rng), held_by)
+        self._exit(ticket, Outcome.REFUSED, now, refusal=refusal)
+        return Refuse(ticket, refusal)
+
+    def _exit(
         self,
-        request: Request,
+        ticket: Ticket,
         outcome: Outcome,
         now: float,
         usage: Usage | None = None,
         culprit: Flight | None = None,
+        refusal: Refusal | None = None,
     ) -> None:
-        """The one exit. Only the first call for a request counts."""
-        if request.stage is DONE:
-            return
-        flight, used_tokens = request.flight, 0
-        if request.stage is WAITING:
-            self.queue.remove(request, now)
-        elif flight is not None:
-            prompt_tokens = request.prompt_tokens
+        """Every ending passes here, once: it frees the place or the slot, and settles the charges."""
+        start = self.running.get(ticket)
+        receipt = ticket.receipt = ticket.make_receipt(
+            start.flight if start else None, outcome, refusal, usage, now
+        )
+        used_tokens = 0
+        if ticket.stage is WAITING:
+            self.queue.remove(ticket, now)
+        elif start is not None:
+            flight = start.flight
+            output_tokens = flight.output_tokens = receipt.output_tokens
             if usage is not None:
-                prompt_tokens, request.output_tokens = usage.prompt_tokens, usage.output_tokens
-            if outcome is COMPLETED or outcome is Outcome.CANCELLED or request.output_tokens:
-                used_tokens = prompt_tokens + request.output_tokens
-            self.queue.settle(request, request.uncached_tokens + request.output_tokens)
-            self._land(request, outcome is COMPLETED, now)
-            if outcome is COMPLETED and request.route is not None:
-                request.route.model.on_answer(request, flight.engine.prefill.token_s)
+                ticket.model.calibrate(ticket.size, usage.prompt_tokens)
+            if outcome is COMPLETED or outcome is Outcome.CANCELLED or output_tokens:
+                used_tokens = receipt.prompt_tokens + output_tokens
+            self.queue.settle(ticket, (start.prefill_flight or flight).uncached_tokens + output_tokens)
+            self._release_flights(ticket, outcome is COMPLETED, now)
+            if outcome is COMPLETED:
+                ticket.model.on_answer(output_tokens, ticket.sequences, flight.engine.prefill.token_s)
         if culprit is not None:
-            settings = self.settings
-            culprit.engine.breaker.on_failure(now, settings.breaker_threshold, settings.breaker_cool_down_s)
-        request.stage, request.outcome, request.claimed = DONE, outcome, None
-        self.quotas.settle(request, used_tokens)
+            self._blame(culprit.engine, now)
+        ticket.stage, ticket.reserved_engine = DONE, None
+        self.quotas.settle(ticket, used_tokens)
         self.ended[outcome] += 1
-        if flight is not None:
-            self._serve_waiters(now)
-
-    def tick(self, now: float) -> None:
-        """Time alone ends waits, and gives streams slack."""
-        self.fleet.reopen_all()
-        self._serve_waiters(now)
-
-    def refuse_waiters(self, now: float) -> None:
-        for request in list(self.queue):
-            self._refuse(request, Reason.DRAINING, now)
-
-    def refuse_over_quota(self, request: Request, now: float) -> None:
-        self._refuse(request, Reason.TENANT_CONCURRENCY, now, CONCURRENCY_RETRY_S)
-
-    # The fleet.
-
-    def add_engine(self, engine: Engine) -> None:
-        self.fleet.engines[engine.name] = engine
-        if self.replica is not None:
-            self.replica.on_engine(engine)
-
-    def remove_engine(self, engine: Engine) -> None:
-        """Its running requests go on, and end as they would have."""
-        self.fleet.remove(engine)
-
-    def on_info(self, engine: Engine, info: EngineInfo, now: float) -> None:
-        if info != engine.info:
-            engine.info = info
-            self.fleet.learn_models(engine)
-            self._regroup(engine, now)
-
-    def on_health(self, engine: Engine, healthy: bool, now: float) -> None:
-        if healthy != engine.healthy:
-            engine.healthy = healthy
-            if healthy:
-                engine.breaker.on_success()
-            self._regroup(engine, now)
-
-    def on_report(self, engine: Engine, report: LoadReport | None, asked_s: float, now: float) -> None:
-        """`None` is a probe that failed or was incomplete, or an engine that reports no load."""
-        if report is not None:
-            engine.prefill.advance(now)
-            snapshot = engine.last_snapshot = Snapshot(report, engine, asked_s, now)
-            if report.waiting is not None:
-                engine.prefill.on_report(snapshot.standing_queue > 0, now)
-        if not engine.probed:
-            engine.probed = True
-            self.fleet.sort_into_pools(engine)
-        self.wake(engine, now)
-
-    def set_draining(self, engine: Engine, draining: bool, now: float) -> None:
-        engine.draining = draining
-        self._regroup(engine, now)
-
-    def wake(self, engine: Engine, now: float) -> None:
-        """The engine may have room that it did not have."""
-        self.fleet.reopen(engine)
-        self._serve_waiters(now)
-
-    def configure(self, settings: Settings, now: float) -> None:
-        """Change the settings. Every waiter keeps its place, even past a lower bound."""
-        waiters = list(self.queue)
-        for request in waiters:
-            self.queue.remove(request, now)
-        self.settings, self.queue = settings, WaitingQueue(settings)
-        self._order.policy = settings.scheduling_policy
-        self.fleet.configure(settings)
-        for request in waiters:
-            route = request.route = self.fleet.route(request)
-            if route is None:
-                request.stage = NEW
-                self._refuse(request, Reason.NO_BUCKET, now)
-            else:
-                self.queue.add(request, route, now)
-        self._serve_waiters(now)
-
-    # Inside.
-
-    def _regroup(self, engine: Engine, now: float) -> None:
-        self.fleet.sort_into_pools(engine)
-        self._serve_waiters(now)
-
-    def _readmit(self, request: Request, now: float) -> None:
-        route = request.route = self.fleet.route(request)
-        if route is None:
-            self._refuse(request, Reason.NO_BUCKET, now)
-        else:
-            self._admit(request, route, False, now)  # it returns to its place, not to the back
-
-    def _admit(self, request: Request, route: Route, too_late: bool, now: float) -> None:
-        room = self.queue.rooms[request.batch]
-        self._look_again(route)
-        # One that is too late to wait for its prefix is refused: a busy engine has better things to read.
-        if self._try_start(request, route, room.fits(request), now):
-            return None
-        if too_late:
-            return self._refuse(request, Reason.DEADLINE, now)
-        displaced = self.queue.make_room(request, route.model.base, now)
-        timeout_s = room.bounds.timeout_s if displaced is not None else self._grant_wait_s(request, route)
-        if displaced is None and not timeout_s:
-            return self._refuse(request, Reason.QUEUE_FULL, now)
-        for victim in displaced or ():
-            victim.stage = NEW
-            self._refuse(victim, Reason.DISPLACED, now)
-        request.expires_s = min(request.start_by_s, request.arrival_s + (timeout_s or math.inf))
-        request.stage = WAITING
-        return self.queue.add(request, route, now)
-
-    def _grant_wait_s(self, request: Request, route: Route) -> float:
-        return 0.0 if self.replica is None else self.replica.grant_wait_s(request, route)
-
-    def _look_again(self, route: Route) -> None:
-        """Without waiters there are no ticks, and what closed an engine may have passed."""
-        for pool in route.pools:
-            if pool.closed and not route.lanes.has_chat():
-                for engine in list(pool.closed):
-                    pool.reopen(engine)
-
-    def _serve_waiters(self, now: float) -> None:
-        queue = self.queue
-        if not queue.routes:
-            return
-        while (request := queue.expired(now)) is not None:
-            self._refuse(request, Reason.DEADLINE if now >= request.start_by_s else Reason.QUEUE_TIMEOUT, now)
-        passed: set[Request] = set()
-        while (request := queue.next(passed)) is not None:
-            assert request.route is not None
-            if not self._try_start(request, request.route, True, now):
-                passed.add(request)
-
-    def _try_start(self, request: Request, route: Route, may_wait: bool, now: float) -> bool:
-        placement = route.place(request, may_wait, now)
-        if placement is None:
-            return False
-        engine, prefill_engine, request.why = placement.engine, placement.prefill_engine, placement.why
-        reader = prefill_engine or engine
-        uncached = request.uncached_tokens = request.prompt_tokens - cached_tokens(reader, request)
-        if self.queue.routes:
-            self.queue.on_start(request, route, request.cost_tokens - request.prompt_tokens + uncached, now)
-        if request.stage is WAITING:
-            self.queue.remove(request, now)
-        self.fleet.prefixes.remember(reader, request)
-        request.flight = engine.start(request, 0 if prefill_engine else uncached, now)
-        request.prefill_flight = prefill_engine.start(request, uncached, now) if prefill_engine else None
-        request.stage, request.claimed, request.owed = RUNNING, None, False
-        self.running += 1
-        self.decisions.append(request)
-        return True
-
-    def _land(self, request: Request, answered: bool, now: float) -> None:
-        for flight in (request.flight, request.prefill_flight):
-            if flight is not None:
-                flight.engine.end(flight, answered, now)
-                self.fleet.reopen(flight.engine)
-        request.flight = request.prefill_flight = None
-        self.running -= 1
-
-    def _refuse(self, request: Request, reason: Reason, now: float, wait_s: float | None = None) -> None:
-        held_by: tuple[str, ...] = ()
-        if (route := request.route) is not None and wait_s is None:
-            held_by = route.held_by()
-            wait_s = deadlines.expected_wait_s(request, route.lanes, self.queue.own_lane(request, route))
-            if reason is not Reason.DRAINING and reason is not Reason.DISPLACED and not route.has_engine():
-                reason = Reason.NO_ENGINE
-            elif reason in _NO_PLACE and not self.queue.rooms[request.batch].bounds.max_sequences:
-                reason = next((_CAPS[cause] for cause in held_by if cause in _CAPS), reason)
-        request.refusal = Refusal(reason, deadlines.retry_after_s(wait_s, self._rng), held_by)
-        self.finish(request, Outcome.REFUSED, now)
-        self.decisions.append(request)

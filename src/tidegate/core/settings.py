@@ -2,16 +2,14 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from tidegate.core.admission import AdmissionLimits, EngineAdmission
-from tidegate.core.order import SchedulingPolicy
+from tidegate.core.engines.caps import AdmissionLimits, EngineAdmission
+from tidegate.core.types.numbers import Count, Fraction, Positive
+from tidegate.core.types.order import SchedulingPolicy
 
 PolicyName = Literal["auto", "power_of_two", "session_aware", "cache_aware", "round_robin", "random"]
 SloOrder = Literal["disabled", "slo_first", "best_effort"]
-Count = Annotated[int, Meta(ge=1)]
-Positive = Annotated[float, Meta(gt=0)]
-Fraction = Annotated[float, Meta(gt=0, le=1)]
 
 
 class TrafficClass(Struct, frozen=True, kw_only=True):
@@ -22,11 +20,12 @@ class TrafficClass(Struct, frozen=True, kw_only=True):
     timeout_s: float | None = 60.0
 
 
-class Tenant(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    name: str
-    weight: Positive = 1.0
-    max_concurrent_requests: Count | None = None
-    tokens_per_minute: Count | None = None
+class Timeouts(Struct, frozen=True, kw_only=True):
+    """How long an engine may stay silent before an attempt on it has failed."""
+
+    first_token_s: float = 600.0
+    whole_answer_s: float = 3600.0
+    idle_s: float = 600.0  # once its answer has begun
 
 
 class Group(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -71,6 +70,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     ttft_slo: SloOrder = "disabled"
     tps_slo: SloOrder = "disabled"
     report_stale_s: float = 5.0
+    timeouts: Timeouts = Timeouts()
     max_retries: int = 2
     breaker_threshold: int = 5
     breaker_cool_down_s: float = 10.0
+
+    def limits_of(self, group: Group) -> AdmissionLimits:
+        own = {name: cap for name, cap in structs.asdict(group.admission).items() if cap is not None}
+        return structs.replace(self.limits, **own)

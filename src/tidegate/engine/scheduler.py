@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from tidegate.core.order import Order, RankedQueue, SchedulingPolicy
+from tidegate.core.types.order import Order, RankedQueue, SchedulingPolicy
 from tidegate.engine.blocks import BlockPool
 from tidegate.engine.sequence import Event, FinishReason, Refusal, Request, Sequence
 from tidegate.engine.slots import Slots

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from tidegate.core.order import Rank
+from tidegate.core.types.order import Rank
 
 
 class FinishReason(StrEnum):

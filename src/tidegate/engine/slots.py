@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tidegate.core.order import RankedQueue
+from tidegate.core.types.order import RankedQueue
 from tidegate.engine.sequence import Event, Request
 
 

@@ -8,12 +8,12 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tidegate.core.dispatcher import Dispatcher
-from tidegate.core.reports import EngineInfo, ModelCard
+from tidegate.core.types.reports import EngineInfo, ModelCard
+from tidegate.driver import Driver
 from tidegate.fleet.dialects import DIALECTS, detect
 from tidegate.fleet.dialects.generic import Amount
 from tidegate.fleet.probe import Probe, ProbeError, UnusableError
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 HEALTH_INTERVAL_S = 1.0
 MODELS_INTERVAL_S = 3.0
 ABSENT_INTERVAL_S = 0.25
-LEAST_INTERVAL_S = 0.05  # for our own child while it starts, and however many requests raise suspicion
+LEAST_INTERVAL_S = 0.05  # between two checks: while the embedded engine starts, or under suspicion
 SILENT_CHECKS = 3  # health checks in a row without an answer, before busy counts as dead
 MAX_MODELS = 4096
 MODELS_PATH = "/v1/models"
@@ -41,20 +41,14 @@ class ModelList(Struct):
 
 
 class Monitor:
-    def __init__(
-        self,
-        worker: Worker,
-        probe: Probe,
-        dispatcher: Dispatcher,
-        after_event: Callable[[], None],
-        load_interval_s: float,
-    ) -> None:
+    """Owns the probing of one engine, and the list of models that the engine last gave."""
+
+    def __init__(self, worker: Worker, probe: Probe, driver: Driver, load_interval_s: float) -> None:
         self.load_interval_s = load_interval_s
         self.suspected = asyncio.Event()
         self._worker = worker
         self._probe = probe
-        self._dispatcher = dispatcher
-        self._after_event = after_event
+        self._driver, self._core = driver, driver.core
         self._listed: list[ListedModel] = []
         self._health_path = MODELS_PATH
         self._load_failing = False
@@ -165,8 +159,7 @@ class Monitor:
                 self._load_failing = True
                 log.warning("The load of %s is unknown: %s", worker.url, error)
         self._tell_info()
-        self._dispatcher.on_report(worker.engine, report, asked_s, time.monotonic())
-        self._after_event()
+        self._driver.tell(self._core.on_report, worker.engine, report, asked_s)
 
     def _tell_info(self) -> None:
         worker, dialect = self._worker, self._worker.dialect
@@ -185,8 +178,7 @@ class Monitor:
             kv_capacity_tokens=dialect.kv_capacity_tokens,
             own_prefill_count=not dialect.reports_pending_prefill,
         )
-        self._dispatcher.on_info(worker.engine, info, time.monotonic())
-        self._after_event()
+        self._driver.tell(self._core.on_info, worker.engine, info)
 
     def _set_problem(self, problem: str | None) -> None:
         worker, engine = self._worker, self._worker.engine
@@ -198,8 +190,7 @@ class Monitor:
         elif problem != worker.problem and (engine.healthy or not engine.supervised):
             log.warning("%s gets no requests: %s", worker.url, problem)
         worker.problem = problem
-        self._dispatcher.on_health(engine, problem is None, time.monotonic())
-        self._after_event()
+        self._driver.tell(self._core.on_health, engine, problem is None)
 
     def _warn_of_wrong_role(self) -> None:
         worker, dialect, role = self._worker, self._worker.dialect, self._worker.engine.role

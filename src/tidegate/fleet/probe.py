@@ -1,22 +1,24 @@
 """GET requests to one engine, bounded in time and size. No error quotes a key or an answer."""
 
-from __future__ import annotations
-
 import errno
 import os
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import aiohttp
 import msgspec
-
-if TYPE_CHECKING:
-    from tidegate.fleet.worker import Worker
 
 TIMEOUT_S = 4.0
 MAX_ANSWER_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 3.0  # engines close an idle connection after 5 s
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 Shape = TypeVar("Shape")
+
+
+class Reachable(Protocol):
+    url: str
+    api_key: str | None
+
+    def request_options(self, headers: dict[str, str]) -> dict[str, Any]: ...
 
 
 class ProbeError(Exception):
@@ -45,8 +47,18 @@ def open_session() -> aiohttp.ClientSession:
     )
 
 
+async def read_at_most(response: aiohttp.ClientResponse, limit_bytes: int) -> bytes | None:
+    """`None` if the body is longer."""
+    body = bytearray()
+    async for piece in response.content.iter_any():
+        body += piece
+        if len(body) > limit_bytes:
+            return None
+    return bytes(body)
+
+
 class Probe:
-    def __init__(self, session: aiohttp.ClientSession, worker: Worker) -> None:
+    def __init__(self, session: aiohttp.ClientSession, worker: Reachable) -> None:
         self._session = session
         self._worker = worker
 
@@ -72,25 +84,14 @@ class Probe:
 
     async def _get(self, path: str) -> bytes:
         worker = self._worker
-        headers = {"host": worker.host_header}
-        if worker.api_key:
-            headers["authorization"] = f"Bearer {worker.api_key}"
-        async with self._session.get(
-            worker.url + path,
-            headers=headers,
-            allow_redirects=False,
-            ssl=worker.tls or True,
-            server_hostname=worker.server_name if worker.tls else None,
-        ) as response:
-            body = bytearray()
-            async for piece in response.content.iter_any():
-                body += piece
-                if len(body) > MAX_ANSWER_BYTES:
-                    raise ProbeError(f"GET {path} gave more than {MAX_ANSWER_BYTES} bytes")
+        async with self._session.get(worker.url + path, **worker.request_options({})) as response:
+            body = await read_at_most(response, MAX_ANSWER_BYTES)
+        if body is None:
+            raise ProbeError(f"GET {path} gave more than {MAX_ANSWER_BYTES} bytes")
         status = response.status
         if status in (401, 403):
             fault = "rejects our key" if worker.api_key else "needs a key"
             raise UnusableError(f"it {fault} (HTTP {status} for {path}); see --worker-api-key", status)
         if status != 200:
             raise ProbeError(f"GET {path} gave HTTP {status}", status)
-        return bytes(body)
+        return body

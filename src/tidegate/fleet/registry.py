@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import ssl
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,9 +15,9 @@ from tidegate.config.buckets import has_place, named_roles
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig, WorkerConfig
 from tidegate.config.urls import canonical_url
-from tidegate.core.dispatcher import Dispatcher
-from tidegate.core.engine import Engine
-from tidegate.core.reports import EngineInfo, Role
+from tidegate.core.engines.state import EngineState
+from tidegate.core.types.reports import EngineInfo, Role
+from tidegate.driver import Driver
 from tidegate.fleet import discovery
 from tidegate.fleet.monitor import Monitor
 from tidegate.fleet.probe import Probe, open_session
@@ -29,20 +28,19 @@ ADDED, CONFIGURED = "<added>", "<configured>"  # the other sources are named by 
 
 
 class Registry:
-    def __init__(self, dispatcher: Dispatcher, config: ServeConfig, after_event: Callable[[], None]) -> None:
+    """Owns the workers, the sources that name them, and their monitors."""
+
+    def __init__(self, driver: Driver, config: ServeConfig) -> None:
         self.workers: dict[str, Worker] = {}
-        self._dispatcher = dispatcher
-        self._after_event = after_event
+        self._driver, self._core = driver, driver.core
         self._session: aiohttp.ClientSession | None = None
-        self._sources: dict[str, dict[str, Listing]] = {
-            ADDED: {},
-            CONFIGURED: {},
-        }  # the first to name one wins
+        # Where several sources name an engine, the first one wins.
+        self._sources: dict[str, dict[str, Listing]] = {ADDED: {}, CONFIGURED: {}}
         self._monitors: dict[str, tuple[Monitor, asyncio.Task[None]]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # An engine that returns while its earlier streams still run must find them counted.
-        self._left: WeakValueDictionary[tuple[str, Role], Engine] = WeakValueDictionary()
+        self._left: WeakValueDictionary[tuple[str, Role], EngineState] = WeakValueDictionary()
         self.configure(config)
 
     @property
@@ -77,7 +75,7 @@ class Registry:
         url = canonical_url(config.url, "url")
         listing = Listing(structs.replace(config, url=url), supervised)
         role = self._role(listing)
-        if not has_place(self._dispatcher.settings.buckets, url, role):
+        if not has_place(self._core.settings.buckets, url, role):
             raise ConfigError(f"No bucket takes the {role} engine {url}.")
         self._sources[ADDED][url] = listing
         self._reconcile()
@@ -90,8 +88,7 @@ class Registry:
         self._reconcile()
 
     def drain(self, url: str, draining: bool) -> None:
-        self._dispatcher.set_draining(self.workers[url].engine, draining, time.monotonic())
-        self._after_event()
+        self._driver.tell(self._core.set_draining, self.workers[url].engine, draining)
 
     def suspect(self, worker: Worker) -> None:
         if (watched := self._monitors.get(worker.url)) is not None:
@@ -132,16 +129,16 @@ class Registry:
 
     def _enlist(self, listing: Listing) -> Worker:
         url, role = listing.config.url, self._role(listing)
-        engine = self._left.pop((url, role), None) or Engine(url, role)
+        engine = self._left.pop((url, role), None) or EngineState(url, role)
         engine.info, engine.probed, engine.draining = EngineInfo(), False, False
         engine.supervised = listing.supervised
         worker = self.workers[url] = Worker(listing, engine)
-        self._dispatcher.add_engine(engine)
+        self._driver.tell(self._core.add_engine, engine)
         return worker
 
     def _retire(self, worker: Worker) -> None:
         self._stop_monitor(worker)
-        self._dispatcher.remove_engine(worker.engine)
+        self._driver.tell(self._core.remove_engine, worker.engine)
         self._left[worker.url, worker.engine.role] = worker.engine
         del self.workers[worker.url]
         log.info("%s is removed", worker.url)
@@ -157,7 +154,7 @@ class Registry:
             self._monitors[worker.url][0].load_interval_s = self._config.probe_interval_secs
         elif self._session is not None:
             probe, interval_s = Probe(self._session, worker), self._config.probe_interval_secs
-            monitor = Monitor(worker, probe, self._dispatcher, self._after_event, interval_s)
+            monitor = Monitor(worker, probe, self._driver, interval_s)
             self._monitors[worker.url] = monitor, self._spawn(monitor.run())
 
     def _stop_monitor(self, worker: Worker) -> None:

@@ -2,11 +2,12 @@
 
 import ssl
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from tidegate.config.serve import WorkerConfig
 from tidegate.config.urls import authority
-from tidegate.core.engine import Engine
+from tidegate.core.engines.state import EngineState
 from tidegate.fleet.dialects import Dialect
 
 
@@ -21,7 +22,9 @@ class Listing:
 
 
 class Worker:
-    def __init__(self, listing: Listing, engine: Engine) -> None:
+    """Owns one engine's address, key and dialect. `engine` is what the core knows of it."""
+
+    def __init__(self, listing: Listing, engine: EngineState) -> None:
         parts = urlsplit(listing.config.url)
         assert parts.hostname and parts.port, "the URL is canonical"
         self.listing = listing
@@ -47,3 +50,15 @@ class Worker:
     @property
     def bootstrap_port(self) -> int:
         return self.listing.config.bootstrap_port or self.dialect.bootstrap_port
+
+    def request_options(self, headers: dict[str, str]) -> dict[str, Any]:
+        """What every aiohttp request to it needs: its name, our key, and TLS."""
+        own = {"host": self.host_header} | (
+            {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        )
+        return {
+            "headers": headers | own,
+            "allow_redirects": False,
+            "ssl": self.tls or True,
+            "server_hostname": self.server_name if self.tls else None,
+        }

@@ -1,21 +1,17 @@
 """Reads the configuration again. Waiters, streams and counts are kept; a bad file changes nothing."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.options import ModelOptions, ServerOptions
 from tidegate.config.serve import ServeConfig
+from tidegate.gateway.endpoints.health import Health
+from tidegate.gateway.relay.offload import Offload
 from tidegate.wire.token_counts import check_tokenizer
-
-if TYPE_CHECKING:
-    from tidegate.gateway.gateway import Gateway
 
 log = logging.getLogger("tidegate")
 NEED_RESTART = (
@@ -34,10 +30,18 @@ NEED_RESTART = (
 
 
 class Reloader:
-    def __init__(self, gateway: Gateway, load_config: Callable[[], ServeConfig]) -> None:
-        self.problem: str | None = None  # why the last reload was refused
-        self._gateway = gateway
-        self._load_config = load_config
+    """Owns the configuration in force, and lets one reload run at a time."""
+
+    def __init__(
+        self,
+        config: ServeConfig,
+        load_config: Callable[[], ServeConfig],
+        adopt: Callable[[ServeConfig], None],
+        offload: Offload,
+        health: Health,
+    ) -> None:
+        self.config = config
+        self._load_config, self._adopt, self._offload, self._health = load_config, adopt, offload, health
         self._one_at_a_time = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
 
@@ -48,16 +52,14 @@ class Reloader:
         async with self._one_at_a_time:
             try:
                 config = await asyncio.to_thread(self._load_config)
-                fixed = [
-                    key for key in NEED_RESTART if getattr(config, key) != getattr(self._gateway.config, key)
-                ]
+                fixed = [key for key in NEED_RESTART if getattr(config, key) != getattr(self.config, key)]
                 if fixed:
                     raise ConfigError(f"{', '.join(fixed)}: a change needs a restart.")
-                await check_tokenizers(self._gateway, config)
-                self._gateway.configure(config)
-                self.problem = None
+                await check_tokenizers(self._offload, config)
+                self._adopt(config)
+                self.config, self._health.reload_problem = config, None
             except ConfigError as error:
-                self.problem = str(error)
+                self._health.reload_problem = str(error)
                 log.error("The configuration was not reloaded, and the old one stays: %s", error)
                 raise
         log.info("Reloaded the configuration.")
@@ -67,12 +69,8 @@ class Reloader:
             await self.reload()
 
 
-def tokenizer_paths(config: ServeConfig) -> set[str]:
-    paths = (config.tokenizer_path, *(model.tokenizer_path for model in config.models.values()))
-    return {path for path in paths if path}
-
-
-async def check_tokenizers(gateway: Gateway, config: ServeConfig) -> None:
-    for path in tokenizer_paths(config):
-        if problem := await gateway.offload.run(partial(check_tokenizer, path), b""):
+async def check_tokenizers(offload: Offload, config: ServeConfig) -> None:
+    paths = {config.tokenizer_path, *(model.tokenizer_path for model in config.models.values())}
+    for path in filter(None, paths):
+        if problem := await offload.run(partial(check_tokenizer, path), b""):
             raise ConfigError(f"tokenizer_path: cannot load {path}: {problem}")

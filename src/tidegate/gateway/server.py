@@ -12,11 +12,10 @@ import uvloop
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
-from tidegate.core.outcomes import Reason, Refusal
-from tidegate.gateway.client import ClientConnection
-from tidegate.gateway.gateway import Gateway
+from tidegate.core.types.outcomes import Reason, Refusal
+from tidegate.gateway.app import Gateway
 from tidegate.gateway.memory import tune_memory
-from tidegate.gateway.refusals import refusal_error
+from tidegate.gateway.relay.refusals import refusal_error
 from tidegate.gateway.reload import check_tokenizers
 from tidegate.gateway.supervisor import CANNOT_START, supervise
 from tidegate.wire.ready import ready_line
@@ -35,18 +34,18 @@ def run(load_config: Callable[[], ServeConfig]) -> int:
 
 
 async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) -> int:
-    gateway = Gateway(config, load_config)
+    gateway, loop = Gateway(config, load_config), asyncio.get_running_loop()
     stop, hurry = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
-        gateway.loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
-    gateway.loop.add_signal_handler(signal.SIGHUP, gateway.reloader.on_signal)
+        loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    loop.add_signal_handler(signal.SIGHUP, gateway.reloader.on_signal)
     tasks: list[asyncio.Task[None]] = []
     try:
-        await check_tokenizers(gateway, config)
+        await check_tokenizers(gateway.offload, config)
         if config.shared_state is not None:
-            from tidegate.gateway.replicas import Rounds  # a lone gateway does without the store's client
+            from tidegate.gateway.shared_store import Rounds  # a lone gateway does without the store's client
 
-            gateway.rounds = Rounds(gateway, config.shared_state)
+            gateway.rounds = Rounds(config, config.shared_state, gateway.driver, gateway.health)
             tasks.append(asyncio.create_task(gateway.rounds.run()))
         base_url = await _listen(gateway, config)
         await gateway.registry.start()
@@ -74,8 +73,8 @@ async def _listen(gateway: Gateway, config: ServeConfig) -> str:
         except OSError as error:
             raise ConfigError(f"ssl_certfile, ssl_keyfile: cannot load them: {error}") from None
     try:
-        server = await gateway.loop.create_server(
-            lambda: ClientConnection(gateway), config.host, config.port, backlog=BACKLOG, ssl=tls
+        server = await asyncio.get_running_loop().create_server(
+            gateway.new_connection, config.host, config.port, backlog=BACKLOG, ssl=tls
         )
     except OSError as error:
         raise ConfigError(f"Cannot listen on {config.host} port {config.port}: {error.strerror}") from None
@@ -90,23 +89,23 @@ async def _listen(gateway: Gateway, config: ServeConfig) -> str:
 
 
 async def _announce(gateway: Gateway, base_url: str) -> None:
-    while not gateway.is_ready():
+    while not gateway.health.is_ready():
         await asyncio.sleep(POLL_S)
-    print(ready_line(base_url, next(iter(gateway.dispatcher.fleet.models))), flush=True)
+    print(ready_line(base_url, next(iter(gateway.core.directory.models))), flush=True)
 
 
 async def _drain(gateway: Gateway, hurry: asyncio.Event) -> None:
     """A second signal skips the waiting."""
-    config, clients = gateway.config, gateway.clients
-    gateway.stopping = True
+    config, clients = gateway.reloader.config, gateway.server.connections
+    gateway.health.stopping, gateway.server.keeps_alive = True, False
     log.info("Shutting down: finishing %d requests.", sum(c.responder is not None for c in clients))
     await _until(hurry.is_set, config.shutdown_delay_secs)
-    gateway.dispatcher.draining = True
+    gateway.driver.tell(gateway.core.refuse_arrivals)
     await _until(
         lambda: hurry.is_set() or not any(c.owes_answer for c in clients), config.shutdown_drain_secs
     )
-    gateway.dispatcher.refuse_waiters(monotonic())
-    gateway.carry_out()
+    gateway.driver.tell(gateway.core.refuse_waiters)
+    await gateway.server.run_queue.wait()  # for the refusals to be carried out
     for client in list(clients):
         client.close_with(refusal_error(Refusal(Reason.DRAINING, 1.0), 503))
     await _until(lambda: not clients, LAST_WORDS_S)

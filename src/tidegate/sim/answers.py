@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from tidegate.core.outcomes import Outcome
+from tidegate.core.types.outcomes import Outcome
 
 REFUSAL_STATUSES = (408, 429, 503)
 LONGEST_ERROR_BYTES = 65_536

@@ -1,44 +1,69 @@
-"""One simulated request, from the client's side and the relay's: attempts, timeouts and the ending."""
+"""One simulated request, from its client's side and the relay's. The rules that it follows are the core's."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from msgspec import structs
 
-from tidegate.core.engine import Flight
-from tidegate.core.outcomes import Outcome, Usage
-from tidegate.core.request import DONE, Request
-from tidegate.sim.engine import Job
+from tidegate.core.decisions import Refuse, Start
+from tidegate.core.engines.state import EngineState, Flight
+from tidegate.core.types.outcomes import Outcome, Usage
+from tidegate.core.types.request import Arrival, Size
+from tidegate.driver import Driver
+from tidegate.sim.clock import Clock
+from tidegate.sim.engine import Job, ModelledEngine
 from tidegate.sim.results import Result, is_in_time, patience_s
+from tidegate.sim.scenario import Scenario
 from tidegate.sim.traces.rows import Row
 
-if TYPE_CHECKING:
-    from tidegate.sim.simulation import Simulation
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What every call needs from its simulation."""
+
+    scenario: Scenario
+    clock: Clock
+    driver: Driver
+    engines: Mapping[EngineState, ModelledEngine]
+    record: Callable[[Result], None]
 
 
 class Call:
-    def __init__(self, simulation: Simulation, row: Row, request: Request) -> None:
-        self.simulation, self.row, self.request = simulation, row, request
-        self.attempt: Attempt | None = None
+    """Owns a request's ticket and its current attempt, as the server's `Exchange` does."""
+
+    def __init__(self, world: Surroundings, row: Row, arrival: Arrival) -> None:
+        self.world, self.row, self.priority = world, row, arrival.priority
+        self.has_token = self._has_ended = False
+        self._attempt: SimulatedAttempt | None = None
         self._sent_s: float | None = None  # of a request that does not stream, since its arrival
-        request.owner = self
-        scenario, clock = simulation.scenario, simulation.clock
+        scenario, clock, driver = world.scenario, world.clock, world.driver
         if row.leaves_after_s is not None:
             clock.at(clock.now + row.leaves_after_s, self._leave)
         if (wait_s := patience_s(row, scenario.config, scenario.patience_s)) is not None:
             clock.at(clock.now + wait_s, self._leave_if_unanswered)
+        self._ticket = driver.open_ticket(arrival, self)
+        if driver.screen(self._ticket):
+            size = Size(
+                counted_tokens=row.prompt_tokens,
+                exact=scenario.config.tokenizer_path is not None,
+                blocks=row.blocks[: int(row.prompt_tokens / row.block_tokens)],
+                block_share=row.block_tokens / row.prompt_tokens,
+            )
+            driver.tell(driver.core.submit, self._ticket, size)
 
-    def carry_out(self) -> None:
-        """Do what the core has decided."""
-        request = self.request
-        if request.refusal is not None:
-            self._record(Outcome.REFUSED, request.refusal.reason.value, None)
-        elif flight := request.prefill_flight or request.flight:
-            self.attempt = Attempt(self, flight)
-            if not request.stream:
-                self._sent_s = flight.started_s - request.arrival_s
+    def on_refuse(self, refuse: Refuse) -> None:
+        self.end(Outcome.REFUSED, refuse.refusal.reason.value)
+
+    def on_start(self, start: Start) -> None:
+        self.send(start, start.prefill_flight or start.flight)
+
+    def send(self, start: Start, flight: Flight) -> None:
+        self._attempt = SimulatedAttempt(self, start, flight)
+        if not self.row.stream:
+            self._sent_s = flight.started_s - self.row.arrival_s
 
     def end(
         self,
@@ -47,94 +72,88 @@ class Call:
         usage: Usage | None = None,
         culprit: Flight | None = None,
     ) -> None:
-        if self.request.stage is DONE:
+        if self._has_ended:
             return
-        if self.attempt is not None:
-            self.attempt.close()
-        self.simulation.core.finish(self.request, outcome, self.simulation.clock.now, usage, culprit)
-        self._record(outcome, reason, usage.cached_tokens if usage else None)
+        self._has_ended = True
+        if self._attempt is not None:
+            self._attempt.close()
+            self._attempt = None
+        world, row = self.world, self.row
+        receipt = world.driver.finish(self._ticket, outcome, usage, culprit)
+        tokens, first_s, end_s = receipt.output_tokens, receipt.first_token_s, receipt.end_s
+        in_time = outcome is Outcome.COMPLETED and is_in_time(
+            row, world.scenario.config, tokens, first_s, end_s
+        )
+        started_s = next(time_s for time_s in (first_s, self._sent_s, end_s) if time_s is not None)
+        world.record(
+            Result(row, outcome, reason, in_time, tokens, receipt.cached_tokens, first_s, end_s, started_s)
+        )
 
     def _leave(self) -> None:
         self.end(Outcome.CANCELLED)
 
     def _leave_if_unanswered(self) -> None:
-        if self.request.first_token_s is None:
+        if not self.has_token:
             self._leave()
 
-    def _record(self, outcome: Outcome, reason: str | None, cached_tokens: int | None) -> None:
-        request, row, simulation = self.request, self.row, self.simulation
-        tokens, end_s = request.output_tokens, simulation.clock.now - row.arrival_s
-        first_s = None if request.first_token_s is None else request.first_token_s - row.arrival_s
-        in_time = outcome is Outcome.COMPLETED and is_in_time(
-            row, simulation.scenario.config, tokens, first_s, end_s
-        )
-        started_s = next(time_s for time_s in (first_s, self._sent_s, end_s) if time_s is not None)
-        simulation.results.append(
-            Result(row, outcome, reason, in_time, tokens, cached_tokens, first_s, end_s, started_s)
-        )
 
+class SimulatedAttempt:
+    """Owns one job on a modelled engine, and its timeout."""
 
-class Attempt:
-    """One connection to an engine."""
-
-    def __init__(self, call: Call, flight: Flight) -> None:
-        simulation, row = call.simulation, call.row
-        self._call, self._flight, self._core, self._clock = call, flight, simulation.core, simulation.clock
-        self._engine = simulation.engines[flight.engine]
-        self._is_prefill = flight is call.request.prefill_flight
-        self._streams = row.stream and not self._is_prefill
-        config = simulation.scenario.config
-        self._idle_timeout_s = config.stream_idle_timeout_secs
-        first_timeout_s = config.first_byte_timeout_secs if row.stream else config.request_timeout_secs
-        self._timeout_s = self._clock.now + first_timeout_s
-        if row.priority != call.request.priority:
-            row = structs.replace(row, priority=call.request.priority)
-        if self._is_prefill:
+    def __init__(self, call: Call, start: Start, flight: Flight) -> None:
+        self._call, self._start, self._flight = call, start, flight
+        self._driver, self._clock = call.world.driver, call.world.clock
+        self._engine = call.world.engines[flight.engine]
+        self._timeout_s = self._clock.now + start.first_output_timeout_s(flight)
+        row = call.row
+        if row.priority != call.priority:
+            row = structs.replace(row, priority=call.priority)
+        if flight is start.prefill_flight:
             row = structs.replace(row, output_tokens=1, sequences=1)
         self._job: Job | None = self._engine.start(row, self)
         self._watch()
 
     def close(self) -> None:
-        self._call.attempt, self._timeout_s = None, math.inf
+        self._timeout_s = math.inf
         if self._job is not None:
             self._engine.abort(self._job)
             self._job = None
 
     def on_tokens(self, tokens: int) -> None:
-        if self._streams:
+        if self._flight.streams:
             now = self._clock.now
-            self._timeout_s = now + self._idle_timeout_s
-            self._core.on_tokens(self._call.request, tokens, now)
+            self._call.has_token, self._timeout_s = True, now + self._start.timeouts.idle_s
+            self._driver.on_tokens(self._flight, tokens, now)
 
     def on_complete(self) -> None:
-        call, job = self._call, self._job
+        call, job, start = self._call, self._job, self._start
         assert job is not None
-        if self._is_prefill:
+        if self._flight is start.prefill_flight:
             self.close()
-            self._core.on_prefill_done(call.request, self._clock.now)
-            call.carry_out()
+            self._driver.tell(self._driver.core.on_prefill_done, self._flight)
+            call.send(start, start.flight)
         else:
-            call.end(
-                Outcome.COMPLETED, usage=Usage(call.row.prompt_tokens, job.sent_tokens, job.cached_tokens)
-            )
+            usage = Usage(call.row.prompt_tokens, job.sent_tokens, job.cached_tokens)
+            call.end(Outcome.COMPLETED, usage=usage)
 
     def on_invalid(self) -> None:
         self._call.end(Outcome.INVALID, "too_long")
 
     def on_error(self, busy: bool) -> None:
-        if self._call.attempt is self:
+        if self._timeout_s < math.inf:  # or it was closed before the error came
             self._retry_or_fail(busy, "engine_error")
 
     def _retry_or_fail(self, busy: bool, reason: str) -> None:
-        call = self._call
         self.close()
-        unanswered = call.request.first_token_s is None
-        if not (unanswered and self._core.retry(call.request, self._flight, busy, self._clock.now)):
-            call.end(Outcome.FAILED, reason, culprit=self._flight)
+        core = self._driver.core
+        if core.may_retry(self._flight, busy):
+            self._driver.tell(core.retry, self._flight, busy)
+        else:
+            self._call.end(Outcome.FAILED, reason, culprit=self._flight)
 
     def _watch(self) -> None:
         now = self._clock.now
         if now >= self._timeout_s:
             self._retry_or_fail(False, "engine_timeout")
         elif self._timeout_s < math.inf:
-            self._clock.at(min(self._timeout_s, now + self._idle_timeout_s), self._watch)
+            self._clock.at(min(self._timeout_s, now + self._start.timeouts.idle_s), self._watch)

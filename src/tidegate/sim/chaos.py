@@ -10,9 +10,9 @@ from msgspec import structs
 
 from tidegate.config.serve import ServeConfig, TenantConfig, WorkerConfig
 from tidegate.core.audit import BooksError, check_books
-from tidegate.core.outcomes import Outcome, Reason
-from tidegate.core.reports import Role
 from tidegate.core.settings import Bucket, Group, PolicyName
+from tidegate.core.types.outcomes import Outcome, Reason
+from tidegate.core.types.reports import Role
 from tidegate.sim.faults import Fault, FaultKind
 from tidegate.sim.profile import DEFAULT_PRESET, Profile, load_profile
 from tidegate.sim.results import Result

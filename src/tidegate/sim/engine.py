@@ -7,8 +7,8 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from tidegate.core.order import SchedulingPolicy
-from tidegate.core.reports import EngineInfo, LoadReport, ModelCard
+from tidegate.core.types.order import SchedulingPolicy
+from tidegate.core.types.reports import EngineInfo, LoadReport, ModelCard
 from tidegate.engine.scheduler import Scheduler, SchedulerConfig, Step
 from tidegate.engine.sequence import Request
 from tidegate.sim.clock import Clock

@@ -11,7 +11,7 @@ from msgspec import structs
 from scipy.optimize import least_squares
 
 from tidegate.config.errors import ConfigError
-from tidegate.core.request import PACE_GRACE_TOKENS
+from tidegate.core.types.targets import GRACE_TOKENS
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import ModelledEngine
 from tidegate.sim.profile import Profile
@@ -173,7 +173,7 @@ def _log_errors(profile: Profile, episode: Episode) -> list[float]:
         if seen.first_token_s is not None and modelled.first_token_s is not None:
             answer_s = seen.end_s - seen.first_token_s
             # A quick first token is a step or two early or late by chance, which must not count as an error.
-            grace_s = PACE_GRACE_TOKENS * answer_s / row.tokens_per_sequence
+            grace_s = GRACE_TOKENS * answer_s / row.tokens_per_sequence
             pairs = [
                 (modelled.first_token_s + grace_s, seen.first_token_s + grace_s),
                 (modelled.end_s - modelled.first_token_s, answer_s),

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, structs
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
-from tidegate.core.settings import Count, Positive
+from tidegate.core.types.numbers import Count, Positive
 
 DEFAULT_PRESET = "h100-8b"
 Cost = Annotated[float, Meta(ge=0, le=60)]

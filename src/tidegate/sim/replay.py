@@ -17,11 +17,11 @@ import msgspec
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
-from tidegate.core.outcomes import Outcome
+from tidegate.core.types.outcomes import Outcome
 from tidegate.fleet.monitor import ModelList
 from tidegate.sim.answers import Answer
 from tidegate.sim.prompts import Prompts
-from tidegate.sim.results import Result, is_batch, is_in_time, patience_s
+from tidegate.sim.results import Result, is_in_time, patience_s, row_terms
 from tidegate.sim.traces.rows import DEFAULT_MODEL, DEFAULT_TENANT, Row
 
 GREETING_TIMEOUT_S = 60.0
@@ -138,7 +138,7 @@ class Sender:
             "content-type": "application/json",
             "authorization": key and f"Bearer {key}",
             "x-tenant-id": row.tenant != DEFAULT_TENANT and quote(row.tenant, safe=" @:/+="),
-            "x-tidegate-class": is_batch(row, config) and "batch",
+            "x-tidegate-class": row_terms(row, config).batch and "batch",
         }
         return {name: value for name, value in headers.items() if value}
 

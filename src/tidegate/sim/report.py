@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tidegate.core.outcomes import Outcome
+from tidegate.core.types.outcomes import Outcome
 from tidegate.sim.results import Result
 
 IN_TIME, LATE = "in_time", "late"

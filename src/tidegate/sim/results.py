@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from tidegate.config.serve import ServeConfig
-from tidegate.config.targets import targets_s
-from tidegate.core.outcomes import Outcome
-from tidegate.core.request import PACE_GRACE_TOKENS, Request
-from tidegate.core.settings import Tenant
+from tidegate.config.terms import Terms, terms_for
+from tidegate.core.types import targets
+from tidegate.core.types.outcomes import Outcome
 from tidegate.sim.traces.rows import Row
 
 
@@ -32,33 +31,28 @@ class Result:
         return (self.end_s - self.first_token_s) / gaps
 
 
-def is_batch(row: Row, config: ServeConfig) -> bool:
-    return row.batch or (row.tenant in config.tenants and config.tenants[row.tenant].batch)
-
-
-def row_targets_s(row: Row, config: ServeConfig) -> tuple[float | None, float | None]:
-    """The configuration's targets, or else those that the trace recorded."""
-    if is_batch(row, config):
-        return None, None
-    ttft_s, tpot_s = targets_s(config, config.tenants.get(row.tenant), row.model)
-    return ttft_s or row.ttft_target_s, tpot_s or row.tpot_target_s
+def row_terms(row: Row, config: ServeConfig) -> Terms:
+    """The configuration's terms. Where it sets no target, those that the trace recorded apply."""
+    priority, batch, ttft_s, tpot_s = terms_for(
+        config, config.tenants.get(row.tenant), row.model, row.priority
+    )
+    if batch or row.batch:
+        return Terms(priority, True, None, None)
+    return Terms(priority, False, ttft_s or row.ttft_target_s, tpot_s or row.tpot_target_s)
 
 
 def patience_s(row: Row, config: ServeConfig, first_token_s: float | None) -> float | None:
     """How long a client waits for a sign of life. One that does not stream allows for the answer too."""
-    if first_token_s is None or is_batch(row, config):
+    if first_token_s is None or (terms := row_terms(row, config)).batch:
         return None
-    if row.stream:
+    if row.stream or terms.tpot_target_s is None:
         return first_token_s
-    _, tpot_s = row_targets_s(row, config)
-    return first_token_s + (tpot_s or 0) * max(row.tokens_per_sequence - 1, PACE_GRACE_TOKENS)
+    return first_token_s + targets.decode_allowance_s(terms.tpot_target_s, row.tokens_per_sequence)
 
 
 def is_in_time(
     row: Row, config: ServeConfig, output_tokens: int, first_token_s: float | None, end_s: float
 ) -> bool:
     """The core's own verdict on a complete answer, also where the server was told of no target."""
-    request = Request("", 0.0, row.model, Tenant(name=row.tenant), sequences=row.sequences)
-    request.ttft_target_s, request.tpot_target_s = row_targets_s(row, config)
-    request.output_tokens, request.first_token_s = output_tokens, first_token_s
-    return request.in_time(end_s)
+    _, _, ttft_s, tpot_s = row_terms(row, config)
+    return targets.is_in_time(ttft_s, tpot_s, output_tokens / row.sequences, first_token_s, end_s)

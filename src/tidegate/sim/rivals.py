@@ -10,8 +10,8 @@ from tidegate.config.convert import convert, convert_fields
 from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
-from tidegate.core.admission import AdmissionLimits
-from tidegate.core.settings import Count
+from tidegate.core.engines.caps import AdmissionLimits
+from tidegate.core.types.numbers import Count
 from tidegate.sim.scenario import Scenario
 
 USUAL_RIVALS = ("no-limit", "cap=32", "cap=128")

@@ -10,8 +10,8 @@ from msgspec import structs
 from tidegate.config.buckets import groups
 from tidegate.config.core_settings import core_settings
 from tidegate.config.serve import ServeConfig
-from tidegate.core.reports import Role
 from tidegate.core.settings import Settings
+from tidegate.core.types.reports import Role
 from tidegate.sim.faults import Fault
 from tidegate.sim.profile import Profile, with_engine_flags
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tidegate.core.outcomes import Usage
+from tidegate.core.types.outcomes import Usage
 
 Tokens = Annotated[int, Meta(ge=0, le=2**40)]
 _STATUS_BY_TYPE = {"overloaded_error": 503, "unavailable_error": 503, "invalid_request_error": 400}

@@ -8,9 +8,10 @@ from struct import unpack_from
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import structs
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from tidegate.core.types.request import Size
 from tidegate.wire.apis import Api
 from tidegate.wire.body import Fields, invalid_json
 
@@ -32,19 +33,9 @@ _MARKUP = {"type", "images", "cache_control"}  # not text, and a cache marker mo
 _decode = msgspec.json.Decoder().decode
 
 
-class Prompt(Struct, gc=False):
-    text_bytes: int = 0
-    counted_tokens: int = 0  # token ids, or a tokenizer's count, or what media cost
-    count: int = 1  # the prompts in a list
-    longest_share: float = 1.0
-    exact: bool = False
-    blocks: list[int] | tuple[()] = ()
-    block_share: float = 0.0  # of the whole prompt
-
-
-def measure(api: Api, fields: Fields, model: str) -> Prompt:
+def measure(api: Api, fields: Fields, model: str) -> Size:
     if not api.is_json:
-        return Prompt(counted_tokens=MEDIA_TOKENS)
+        return Size(counted_tokens=MEDIA_TOKENS)
     try:
         parts = [
             # Tool definitions enter the prompt as JSON.
@@ -59,31 +50,30 @@ def measure(api: Api, fields: Fields, model: str) -> Prompt:
         raise invalid_json(error) from None
 
 
-def _measure_list(items: list[Any], model: str) -> Prompt:
+def _measure_list(items: list[Any], model: str) -> Size:
     if isinstance(items[0], int):
         try:
             data = array("I", items).tobytes()
         except (TypeError, OverflowError):
             return _measure_text(items, model)  # llama-server takes ids and strings mixed
-        return _hashed(Prompt(counted_tokens=len(items), exact=True), data, model)
+        return _hashed(Size(counted_tokens=len(items), exact=True), data, model)
     if len(items) == 1 and isinstance(items[0], list) and items[0]:
         return _measure_list(items[0], model)
     if isinstance(items[0], dict) or len(items) == 1:
         return _measure_text(items, model)
     lengths = [len(item) if isinstance(item, str | list) else 1 for item in items]
     if all(isinstance(item, list) for item in items):
-        prompt = Prompt(counted_tokens=sum(lengths), exact=True)
+        size = Size(counted_tokens=sum(lengths), exact=True)
     else:
-        prompt = _measure_text(items, model)
-    prompt.count, prompt.longest_share = len(items), max(lengths) / max(sum(lengths), 1)
-    return prompt
+        size = _measure_text(items, model)
+    return structs.replace(size, prompts=len(items), longest_share=max(lengths) / max(sum(lengths), 1))
 
 
-def _measure_text(parts: list[Any], model: str) -> Prompt:
+def _measure_text(parts: list[Any], model: str) -> Size:
     texts: list[str] = []
     media = _collect(parts, texts)
     data = "\n".join(texts).encode()
-    return _hashed(Prompt(len(data), media * MEDIA_TOKENS), data, model)
+    return _hashed(Size(len(data), media * MEDIA_TOKENS), data, model)
 
 
 def _collect(values: Iterable[Any], texts: list[str]) -> int:
@@ -113,11 +103,11 @@ def _is_media(part: dict[str, Any]) -> bool:
     return bool(part.get("images"))  # an Ollama message
 
 
-def _hashed(prompt: Prompt, data: bytes, model: str) -> Prompt:
-    if len(data) >= BLOCK_BYTES:
-        pieces = unpack_from(f"{BLOCK_BYTES}s" * (min(len(data), MAX_HASHED_BYTES) // BLOCK_BYTES), data)
-        # Each is seeded by its place and its model, and chained to those before it, without a Python loop.
-        seeds = count(xxh3_64_intdigest(model.encode()) >> 1)
-        prompt.blocks = list(accumulate(map(xxh3_64_intdigest, pieces, seeds), xor))
-        prompt.block_share = BLOCK_BYTES / len(data)
-    return prompt
+def _hashed(size: Size, data: bytes, model: str) -> Size:
+    if len(data) < BLOCK_BYTES:
+        return size
+    pieces = unpack_from(f"{BLOCK_BYTES}s" * (min(len(data), MAX_HASHED_BYTES) // BLOCK_BYTES), data)
+    # Each is seeded by its place and its model, and chained to those before it, without a Python loop.
+    seeds = count(xxh3_64_intdigest(model.encode()) >> 1)
+    blocks = list(accumulate(map(xxh3_64_intdigest, pieces, seeds), xor))
+    return structs.replace(size, blocks=blocks, block_share=BLOCK_BYTES / len(data))

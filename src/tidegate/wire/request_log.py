@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tidegate.core.outcomes import Outcome, Reason
+from tidegate.core.types.outcomes import Outcome, Reason
 
 FORMAT_VERSION = 1
 

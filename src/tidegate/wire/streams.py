@@ -8,7 +8,7 @@ import re
 
 import msgspec
 
-from tidegate.core.outcomes import Usage
+from tidegate.core.types.outcomes import Usage
 from tidegate.wire.answers import read_answer
 from tidegate.wire.apis import Api
 
@@ -23,6 +23,8 @@ class EventTooLarge(Exception):
 
 
 class EventStream:
+    """Owns the unfinished last event of one stream, and what the stream has said so far."""
+
     __slots__ = (
         "_api",
         "_end",

@@ -6,22 +6,25 @@ from typing import Any
 
 import msgspec
 
+from tidegate.core.types.request import Size
 from tidegate.wire.apis import Api
 from tidegate.wire.body import Fields, read_fields
-from tidegate.wire.prompts import Prompt, measure
+from tidegate.wire.prompts import measure
 
 
-def measure_body(api: Api, model: str, tokenizer_path: str | None, body: bytes) -> Prompt:
+def measure_body(api: Api, model: str, tokenizer_path: str | None, body: bytes) -> Size:
     fields = read_fields(api, body)
-    prompt = measure(api, fields, model)
-    if tokenizer_path is not None and api.has_stream_options and not prompt.counted_tokens:
+    size = measure(api, fields, model)
+    if tokenizer_path is not None and api.has_stream_options and not size.counted_tokens:
         tokenizer = _tokenizer(tokenizer_path)
         # A template may raise anything. The estimate then stands, and the engine judges the request.
         with suppress(Exception):
             lengths = _lengths(tokenizer, api, fields)
-            prompt.counted_tokens, prompt.longest_share = sum(lengths), max(lengths) / sum(lengths)
-            prompt.text_bytes, prompt.exact = 0, True
-    return prompt
+            tokens = sum(lengths)
+            size = msgspec.structs.replace(
+                size, text_bytes=0, counted_tokens=tokens, longest_share=max(lengths) / tokens, exact=True
+            )
+    return size
 
 
 def check_tokenizer(path: str, _: bytes) -> str | None:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tidegate.core.engine import Engine
-from tidegate.core.lanes import Level
-from tidegate.core.outcomes import Reason
-from tidegate.core.pacing import Hold
+from tidegate.core.engines.state import EngineState
+from tidegate.core.placement.holds import Hold
+from tidegate.core.queue.waiting import WaitingQueue
 from tidegate.core.replicas.posts import Demand
-from tidegate.core.request import Request
-from tidegate.core.waiting import WaitingQueue
+from tidegate.core.types.order import Level
+from tidegate.core.types.outcomes import Reason
+from tidegate.core.types.ticket import Ticket
 
 # A peer that held back would not lift these.
 _NOT_ABOUT_LOAD = (None, Reason.MAX_INFLIGHT_REQUESTS, Hold.BREAKER, Hold.BUSY)
@@ -18,24 +18,24 @@ _NOT_ABOUT_LOAD = (None, Reason.MAX_INFLIGHT_REQUESTS, Hold.BREAKER, Hold.BUSY)
 class Line(NamedTuple):
     """The best waiters of one route, as one of its engines sees them."""
 
-    head: Request
+    head: Ticket
     requests: int
     cap: int | None
     held_by: str | None
 
 
-def lines_by_engine(queue: WaitingQueue) -> dict[Engine, list[Line]]:
-    lines: dict[Engine, list[Line]] = {}
-    for route in queue.routes:
-        if (turn := route.lanes.next((), batch_only=False)) is None:
+def lines_by_engine(queue: WaitingQueue) -> dict[EngineState, list[Line]]:
+    lines: dict[EngineState, list[Line]] = {}
+    for route, lanes in queue.backlogged.items():
+        if (first := lanes.next((), batch_only=False)) is None:
             continue
-        head = turn[1]
-        requests = route.lanes.levels[head.level].requests
+        head = first[1]
+        requests = lanes.levels[head.level].requests
         for pool in route.pools:
             for engine in pool.members:
                 held_by = pool.closed.get(engine)
                 if held_by is not Hold.BREAKER and route.pinned_engine in (None, engine.name):
-                    line = Line(head, requests, pool.policy.gate.inflight_cap, held_by)
+                    line = Line(head, requests, pool.limits.max_inflight_requests, held_by)
                     lines.setdefault(engine, []).append(line)
     return lines
 
@@ -55,7 +55,7 @@ def for_slots(lines: list[Line], used_requests: int) -> Demand | None:
 
 def _demand(line: Line, used_requests: int, size: int) -> Demand:
     startable = line.requests if line.cap is None else min(line.requests, max(0, line.cap - used_requests))
-    return Demand(line.head.level, line.head.arrival_s, size, size * startable)
+    return Demand(line.head.level, line.head.arrival.time_s, size, size * startable)
 
 
 def _merged(demands: Iterator[Demand]) -> Demand | None:

@@ -18,6 +18,8 @@ POST_LIFE_S = 6.0  # from the moment it lands, so a lease ends well before other
 
 @dataclass(slots=True)
 class Lease:
+    """Owns this replica's share of one limit, and how long that share is valid."""
+
     cap: int
     share: int = 0
     until_s: float = -math.inf

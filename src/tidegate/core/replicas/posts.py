@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tidegate.core.lanes import Level
+from tidegate.core.types.order import Level
 
 FORMAT_VERSION = 1  # raise it when a field changes its place or its meaning
 
@@ -17,14 +17,14 @@ class Demand(Struct, array_like=True):
 
 
 class Claim(Struct, array_like=True):
-    """One replica's hold on one limit."""
+    """How much of one limit a replica uses, and asks to lease."""
 
     used: int
     held: int  # never less than it uses, or may use before its next post
     demand: Demand | None
 
 
-class Load(Struct, array_like=True):
+class PeerLoad(Struct, array_like=True):
     """What a replica has on one engine."""
 
     sequences: int
@@ -33,8 +33,8 @@ class Load(Struct, array_like=True):
     waiting_level: Level | None  # of its best waiter that the engine's load holds back
 
 
-class Start(Struct, array_like=True):
-    """A recent dispatch."""
+class Dispatch(Struct, array_like=True):
+    """A request that it has sent to an engine lately."""
 
     serial: int  # of the first post that told of it
     engine: str
@@ -58,6 +58,6 @@ class Post(Struct, array_like=True):
     serial: int
     seen: dict[str, int]  # the last serial that it has read of each peer
     claims: dict[str, Claim]
-    loads: dict[str, Load]
-    starts: list[Start]
+    loads: dict[str, PeerLoad]
+    dispatches: list[Dispatch]
     spending: dict[str, Spending]

@@ -1,60 +1,60 @@
-"""One gateway's side of the rounds: `post`, then either `on_board` or `on_failure`."""
-
-from __future__ import annotations
+"""One gateway's side of the rounds: `post`, then either `on_posts` or `on_failure`."""
 
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING
 
-from tidegate.core.engine import Engine
-from tidegate.core.gate import group_limits
-from tidegate.core.quotas import Quota
+from tidegate.core.decisions import Decision, Decisions
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.engines.state import EngineState
+from tidegate.core.placement.route import CAUSES_SAMPLED, Route
+from tidegate.core.placement.shared_limits import SharedLimits
+from tidegate.core.queue.quotas import Quota
 from tidegate.core.replicas import demand
 from tidegate.core.replicas.leases import LEASE_S, POST_LIFE_S, Lease
-from tidegate.core.replicas.posts import Claim, Demand, Post, Start
-from tidegate.core.replicas.sharing import Sharing, known_slots
+from tidegate.core.replicas.posts import Claim, Demand, Dispatch, Post
+from tidegate.core.replicas.sharing import SharedEngine, known_slots
 from tidegate.core.replicas.tenants import SharedQuota
-from tidegate.core.request import Request
-from tidegate.core.routes import CAUSES_SAMPLED, Route
-from tidegate.core.settings import Tenant
-
-if TYPE_CHECKING:
-    from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.types.request import Tenant
+from tidegate.core.types.ticket import Ticket
 
 FAILURES_TO_LOSE = 2  # a process that was paused sees one timeout, though the store is well
-REUNION_S = LEASE_S  # for the known peers to find a store that is back, or else lose their leases
+REJOIN_S = LEASE_S  # for the known peers to find a store that is back, or else lose their leases
 GRANT_WAIT_S = 0.5  # where nothing else may wait; a grant takes three rounds or so
-LONGEST_PARKING_S = POST_LIFE_S + REUNION_S  # outlasts a dead peer's claim
+LONGEST_PARKING_S = POST_LIFE_S + REJOIN_S  # outlasts a dead peer's claim
 PROMPT_ROUNDS = 25  # a peer that lags by more is taken to be stuck
-START_ROUNDS = 8  # a dispatch is told in so many posts, for peers that miss some
-MAX_STARTS, MAX_START_BLOCKS = 256, 256
+DISPATCH_ROUNDS = 8  # a dispatch is told in so many posts, for peers that miss some
+MAX_DISPATCHES, MAX_DISPATCH_BLOCKS = 256, 256
 
 
-class Replica:
+class Replica(SharedLimits):
+    """Owns this gateway's leases, its recent dispatches, and the peers' last posts."""
+
     def __init__(self, name: str, dispatcher: Dispatcher, epoch_s: float = 0.0) -> None:
         """`epoch_s` turns `now` into wall-clock time, which orders the replicas' waiters and nothing else."""
         self.name = name
         self.peers: dict[str, Post] = {}  # as last heard
         self.alone = False  # the store is lost
         self._dispatcher, self._epoch_s = dispatcher, epoch_s
-        self._engines: dict[str, Sharing] = {}
+        self._engines: dict[str, SharedEngine] = {}
         self._tenants: dict[str, SharedQuota] = {}
         self._leases: dict[str, Lease] = {}  # those of the last post
-        self._starts: deque[Start] = deque(maxlen=MAX_STARTS)
+        self._dispatches: deque[Dispatch] = deque(maxlen=MAX_DISPATCHES)
         self._serial = self._failures = 0
         self._sent_s = -math.inf
         self._has_read = False
-        self._reunion: tuple[int, float] | None = None  # the post that peers must see, and until when
-        dispatcher.replica = self
-        for engine in dispatcher.fleet.engines.values():
+        self._rejoin: tuple[int, float] | None = None  # the post that peers must see, and until when
+        dispatcher.share_limits(self)
+        for engine in dispatcher.directory.engines.values():
             self.on_engine(engine)
 
     # What the dispatcher tells and asks.
 
-    def on_engine(self, engine: Engine) -> None:
-        self._engines[engine.name] = engine.sharing = engine.sharing or Sharing(engine)
+    def on_engine(self, engine: EngineState) -> None:
+        known = self._engines.get(engine.name)
+        if known is None or known.engine is not engine:
+            self._engines[engine.name] = SharedEngine(engine)
 
     def set_tenants(self, tenants: Iterable[Tenant], now: float) -> None:
         given = {tenant.name: tenant for tenant in tenants}
@@ -65,36 +65,35 @@ class Replica:
                 quota = self._dispatcher.quotas.by_tenant.setdefault(name, Quota(now))
                 self._tenants[name] = SharedQuota(tenant, quota)
 
-    def intercepts(self, request: Request, now: float) -> bool:
-        """Park or refuse a request that its tenant's share does not cover."""
-        shared = self._tenants.get(request.tenant.name)
-        if shared is None or shared.lease is None or shared.has_room(now):
-            return False
-        if self.alone or shared.quota.requests + len(shared.parked) >= shared.lease.cap:
-            self._dispatcher.refuse_over_quota(request, now)
-        else:
-            shared.parked[request] = self._serial + 1
-        return True
+    def hold(self, engine: EngineState, ticket: Ticket, inflight_cap: int | None, now: float) -> str | None:
+        return self._engines[engine.name].hold(ticket, inflight_cap, self._dispatcher.settings.pacing, now)
 
-    def grant_wait_s(self, request: Request, route: Route) -> float:
-        """How long a request may wait although nothing may: only for a slot that lies idle elsewhere."""
-        room = self._dispatcher.queue.rooms[request.batch]
-        if self.alone or room.bounds.max_sequences:
+    def intercept(self, ticket: Ticket, now: float) -> Decisions | None:
+        shared = self._tenants.get(ticket.arrival.tenant.name)
+        if shared is None or shared.lease is None or shared.has_room(now):
+            return None
+        if self.alone or shared.quota.requests + len(shared.parked) >= shared.lease.cap:
+            return self._dispatcher.refuse_over_quota(ticket, now)
+        shared.parked[ticket] = self._serial + 1
+        return ()
+
+    def grant_wait_s(self, ticket: Ticket, route: Route) -> float:
+        places = self._dispatcher.queue.places[ticket.arrival.batch]
+        if self.alone or places.bounds.max_sequences:
             return 0.0
         idle = sum(
-            engine.sharing.grantable(held_by, pool.policy.gate.inflight_cap)
+            self._engines[engine.name].grantable(held_by, pool.limits.max_inflight_requests)
             for pool in route.pools
             for engine, held_by in islice(pool.closed.items(), CAUSES_SAMPLED)
-            if engine.sharing is not None
         )
-        return GRANT_WAIT_S if room.sequences < idle else 0.0
+        return GRANT_WAIT_S if places.sequences < idle else 0.0
 
     # A round.
 
     def post(self, now: float) -> Post:
         self._serial += 1
-        self._follow_fleet()
-        self._note_starts(now)
+        self._follow_fleet(now)
+        self._note_dispatches(now)
         self._sent_s = now
         lines = demand.lines_by_engine(self._dispatcher.queue)
         claims, self._leases = {}, {}
@@ -116,44 +115,45 @@ class Replica:
         }
         spending = {name: shared.spending(now) for name, shared in self._tenants.items()}
         seen = {name: post.serial for name, post in self.peers.items()}
-        return Post(self.name, self._serial, seen, claims, loads, list(self._starts), spending)
+        return Post(self.name, self._serial, seen, claims, loads, list(self._dispatches), spending)
 
-    def on_board(self, posts: Sequence[Post], remembered: bool, now: float) -> None:
+    def on_posts(self, posts: Sequence[Post], remembered: bool, now: float) -> Decisions:
         """The peers' posts as ours landed, and whether the store still had our last one."""
-        board = {post.replica: post for post in posts}
+        stored = {post.replica: post for post in posts}
         self._failures, self._has_read = 0, True
-        if self._reunion is None and (self.alone or not remembered):
-            self._reunion = self._serial, now + REUNION_S
-        if self._awaits_peers(board, now):
-            for name in self.peers.keys() & board.keys():
-                self.peers[name].serial = board[name].serial
-            return self._go_on(now)
-        before = {} if self._reunion else self.peers
-        self.peers, self.alone, self._reunion = board, False, None
+        if self._rejoin is None and (self.alone or not remembered):
+            self._rejoin = self._serial, now + REJOIN_S
+        if self._awaits_peers(stored, now):
+            for name in self.peers.keys() & stored.keys():
+                self.peers[name].serial = stored[name].serial
+            return self._serve(now)
+        before = {} if self._rejoin else self.peers
+        self.peers, self.alone, self._rejoin = stored, False, None
         for key, lease in self._leases.items():
             lease.grant(self._claims(key), self._sent_s)
         self._take_in(before, now)
-        return self._go_on(now)
+        return self._serve(now)
 
-    def on_failure(self, now: float) -> None:
+    def on_failure(self, now: float) -> Decisions:
         self._failures += 1
         if self._failures >= FAILURES_TO_LOSE:
-            self.alone, self._reunion = True, None
+            self.alone, self._rejoin = True, None
             for lease in self._leases.values():
                 lease.go_alone(len(self.peers) + 1)
             for sharing in self._engines.values():
                 sharing.on_loads({}, set(), now)
-        self._go_on(now)
+        return self._serve(now)
 
     # Inside.
 
-    def _follow_fleet(self) -> None:
-        settings, fleet = self._dispatcher.settings, self._dispatcher.fleet
+    def _follow_fleet(self, now: float) -> None:
+        settings, directory = self._dispatcher.settings, self._dispatcher.directory
         groups = [g for b in settings.buckets for g in (b.plain, b.prefill, b.decode) if g is not None]
-        found = (group_limits(group, settings).max_inflight_requests for group in groups)
+        found = (settings.limits_of(group).max_inflight_requests for group in groups)
         caps = sorted({cap for cap in found if cap is not None}, reverse=True)
         for name, sharing in list(self._engines.items()):
-            if name not in fleet.engines and not sharing.engine.flights:
+            if name not in directory.engines and not sharing.engine.flights:
+                sharing.on_loads({}, set(), now)  # it may return, and must not count the peers twice
                 del self._engines[name]
             if list(sharing.caps) != caps:
                 sharing.caps = {cap: Lease(cap) for cap in caps}
@@ -161,22 +161,22 @@ class Replica:
             if slots != (sharing.slots and sharing.slots.cap):
                 sharing.slots = Lease(slots) if slots else None
 
-    def _note_starts(self, now: float) -> None:
+    def _note_dispatches(self, now: float) -> None:
         """Read off the engines, so that a dispatch itself costs nothing more."""
-        starts = self._starts
-        while starts and starts[0].serial <= self._serial - START_ROUNDS:
-            starts.popleft()
+        dispatches = self._dispatches
+        while dispatches and dispatches[0].serial <= self._serial - DISPATCH_ROUNDS:
+            dispatches.popleft()
         for name, sharing in self._engines.items():
             new = takewhile(lambda flight: flight.started_s >= self._sent_s, reversed(sharing.engine.flights))
-            for flight in reversed(list(islice(new, MAX_STARTS))):
-                request = flight.request
-                sizes = request.sequences, request.prompt_tokens, flight.uncached_tokens
-                blocks = list(request.blocks[:MAX_START_BLOCKS])
+            for flight in reversed(list(islice(new, MAX_DISPATCHES))):
+                ticket = flight.ticket
+                sizes = flight.sequences, flight.prompt_tokens, flight.uncached_tokens
+                blocks = list(ticket.size.blocks[:MAX_DISPATCH_BLOCKS])
                 age_s = now - flight.started_s
-                starts.append(Start(self._serial, name, age_s, *sizes, request.block_tokens, blocks))
+                dispatches.append(Dispatch(self._serial, name, age_s, *sizes, ticket.block_tokens, blocks))
 
     def _limits(
-        self, lines: dict[Engine, list[demand.Line]]
+        self, lines: dict[EngineState, list[demand.Line]]
     ) -> Iterator[tuple[str, Lease, int, Demand | None]]:
         """Each limit's name in the store, its lease, what is used of it and what is wanted."""
         for name, sharing in self._engines.items():
@@ -206,21 +206,21 @@ class Replica:
     def _seen_by(self, post: Post) -> int:
         return post.seen.get(self.name, 0)
 
-    def _awaits_peers(self, board: dict[str, Post], now: float) -> bool:
-        """A store that is back may lack a peer that is well, and goes on using its part."""
-        if self._reunion is None:
+    def _awaits_peers(self, stored: dict[str, Post], now: float) -> bool:
+        """A store that is back may not list a healthy peer yet, though that peer still uses its shares."""
+        if self._rejoin is None:
             return False
-        serial, until_s = self._reunion
+        serial, until_s = self._rejoin
         return now < until_s and not all(
-            name in board and self._seen_by(board[name]) >= serial for name in self.peers
+            name in stored and self._seen_by(stored[name]) >= serial for name in self.peers
         )
 
     def _take_in(self, before: dict[str, Post], now: float) -> None:
         for name, post in self.peers.items():
             told = before[name].serial if name in before else 0
-            for start in post.starts:
-                if start.serial > told and (sharing := self._shared(start.engine)) is not None:
-                    sharing.on_start(name, start, self._dispatcher.fleet.prefixes, now)
+            for sent in post.dispatches:
+                if sent.serial > told and (sharing := self._shared(sent.engine)) is not None:
+                    sharing.on_dispatch(name, sent, self._dispatcher.prefixes, now)
         peers = self.peers.items()
         prompt = {name for name, post in peers if self._seen_by(post) > self._serial - PROMPT_ROUNDS}
         for engine in self._engines:
@@ -235,28 +235,30 @@ class Replica:
             )
             shared.on_spending(changes, now)
 
-    def _shared(self, engine: str) -> Sharing | None:
+    def _shared(self, engine: str) -> SharedEngine | None:
         sharing = self._engines.get(engine)
         return None if sharing is None or sharing.engine.supervised else sharing
 
-    def _go_on(self, now: float) -> None:
+    def _serve(self, now: float) -> Decisions:
+        """The leases have changed, so parked and waiting requests get another chance."""
+        decisions: list[Decision] = []
         for shared in self._tenants.values():
             if self.alone:
                 shared.presume_spending(len(self.peers), now)
             if shared.parked:
-                self._unpark(shared, now)
-        self._dispatcher.tick(now)
+                decisions += self._unpark(shared, now)
+        return [*decisions, *self._dispatcher.tick(now)]
 
-    def _unpark(self, shared: SharedQuota, now: float) -> None:
+    def _unpark(self, shared: SharedQuota, now: float) -> Iterator[Decision]:
         answered = min(map(self._seen_by, self.peers.values()), default=self._serial)
-        for request, serial in list(shared.parked.items()):
+        for ticket, serial in list(shared.parked.items()):
             if shared.lease is None or shared.has_room(now):
-                del shared.parked[request]
-                self._dispatcher.submit(request, now)
+                del shared.parked[ticket]
+                yield from self._dispatcher.submit(ticket, ticket.size, now)
             elif (
                 self.alone
                 or (answered >= serial and not shared.lease.unused(shared.quota.requests))
-                or now - request.arrival_s > LONGEST_PARKING_S
+                or now - ticket.arrival.time_s > LONGEST_PARKING_S
             ):
-                del shared.parked[request]
-                self._dispatcher.refuse_over_quota(request, now)
+                del shared.parked[ticket]
+                yield from self._dispatcher.refuse_over_quota(ticket, now)

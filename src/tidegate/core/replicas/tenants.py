@@ -2,20 +2,22 @@
 
 from collections.abc import Iterable
 
-from tidegate.core.quotas import Quota
+from tidegate.core.queue.quotas import Quota
 from tidegate.core.replicas.leases import Lease
 from tidegate.core.replicas.posts import Demand, Spending
-from tidegate.core.request import NEW, Request
-from tidegate.core.settings import Tenant
+from tidegate.core.types.request import Tenant
+from tidegate.core.types.ticket import NEW, Ticket
 
 
 class SharedQuota:
+    """Owns one tenant's lease, and its requests that are parked until the lease grows."""
+
     def __init__(self, tenant: Tenant, quota: Quota) -> None:
         self.quota = quota
         self.lease: Lease | None = None
         # Requests that the share does not cover, each with the first post to ask for it. They are not
         # refused yet: the tenant may be below its cap, or its client may have just ended one elsewhere.
-        self.parked: dict[Request, int] = {}
+        self.parked: dict[Ticket, int] = {}
         self._charged_tokens = quota.charged_tokens
         self.configure(tenant)
 
@@ -32,18 +34,18 @@ class SharedQuota:
         return self.lease is None or self.lease.covers(self.quota.requests + 1, now)
 
     def demand(self) -> Demand | None:
-        self.parked = {request: serial for request, serial in self.parked.items() if request.stage is NEW}
+        self.parked = {ticket: serial for ticket, serial in self.parked.items() if ticket.stage is NEW}
         if not self.parked:
             return None
         # Priority does not count here, as a lone gateway admits a tenant's requests in their order.
-        return Demand((False, 0), next(iter(self.parked)).arrival_s, 1, len(self.parked))
+        return Demand((False, 0), next(iter(self.parked)).arrival.time_s, 1, len(self.parked))
 
     def spending(self, now: float) -> Spending:
         self.quota.leak(self.tenant, now)
         return Spending(self.quota.charged_tokens, self.quota.spent_tokens)
 
     def on_spending(self, changes: Iterable[tuple[Spending | None, Spending]], now: float) -> None:
-        """Each peer's last post and its new one. Without a last one, the higher count is the better."""
+        """Each peer's last post and its new one. For a peer that is new to us, adopt its count if higher."""
         quota = self.quota
         quota.leak(self.tenant, now)
         self._charged_tokens, least_tokens = quota.charged_tokens, 0.0

@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from tidegate.core.reports import LoadReport
+from tidegate.core.types.reports import LoadReport
 from tidegate.fleet.dialects.generic import Amount, Dialect
 from tidegate.fleet.probe import Probe
 
 
-class Load(Struct):
+class EmbeddedLoad(Struct):
     running: Amount
     waiting: Amount
     kv_tokens: Amount
@@ -27,7 +27,7 @@ class Embedded(Dialect):
         return priority
 
     async def load(self, probe: Probe) -> LoadReport | None:
-        load = await probe.json("/load", Load)
+        load = await probe.json("/load", EmbeddedLoad)
         self.max_sequences = load.max_num_seqs or None
         self.kv_capacity_tokens = load.kv_capacity_tokens or None
         return LoadReport(

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from tidegate.config.serve import DialectName
-from tidegate.core.reports import LoadReport, ModelCard, Role
+from tidegate.core.types.reports import LoadReport, ModelCard, Role
 from tidegate.fleet.probe import Probe, ProbeError
 
 Amount = Annotated[int, Meta(ge=0)]

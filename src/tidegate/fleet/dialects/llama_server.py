@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from tidegate.core.reports import LoadReport
+from tidegate.core.types.reports import LoadReport
 from tidegate.fleet.dialects.generic import Amount, Dialect
 from tidegate.fleet.probe import Probe, ProbeError
 from tidegate.fleet.prometheus import MetricsPage

@@ -12,13 +12,13 @@ class Version(Struct):
     version: str
 
 
-class LoadedModel(Struct):
+class RunningModel(Struct):
     name: str
     context_length: Amount = 0
 
 
 class Loaded(Struct):
-    models: list[LoadedModel] | None = None
+    models: list[RunningModel] | None = None
 
 
 class Ollama(Dialect):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tidegate.core.reports import LoadReport, ModelCard, Role
+from tidegate.core.types.reports import LoadReport, ModelCard, Role
 from tidegate.fleet.dialects.generic import Amount, Dialect, as_int32, total
 from tidegate.fleet.probe import Probe, ProbeError
 from tidegate.fleet.prometheus import MetricsPage

@@ -1,6 +1,6 @@
 """vLLM: load and capacity come from /metrics, with one series for each data-parallel rank."""
 
-from tidegate.core.reports import LoadReport
+from tidegate.core.types.reports import LoadReport
 from tidegate.fleet.dialects.generic import Dialect, as_int32, total
 from tidegate.fleet.probe import Probe, ProbeError
 from tidegate.fleet.prometheus import MetricsPage

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tidegate.core.outcomes import Outcome
+from tidegate.core.types.outcomes import Outcome
 from tidegate.sim.traces.entries import Columns, Entry, LineError
 from tidegate.sim.traces.rows import Row, Timing
 from tidegate.wire.request_log import FORMAT_VERSION, RequestRecord

@@ -1,0 +1,24 @@
+"""The terms on which a request is served. The server and the simulator both ask here."""
+
+from typing import NamedTuple
+
+from tidegate.config.serve import ModelConfig, ServeConfig, TenantConfig
+
+_UNSET = ModelConfig()
+
+
+class Terms(NamedTuple):
+    priority: int
+    batch: bool
+    ttft_target_s: float | None
+    tpot_target_s: float | None
+
+
+def terms_for(config: ServeConfig, tenant: TenantConfig | None, model: str, asked_priority: int) -> Terms:
+    """A target is the tenant's, else the model's, else the server's."""
+    own, of_model = tenant or _UNSET, config.models.get(model, _UNSET)
+    ttft_ms = own.ttft_slo_ms or of_model.ttft_slo_ms or config.ttft_slo_ms
+    tpot_ms = own.tpot_slo_ms or of_model.tpot_slo_ms or config.tpot_slo_ms
+    priority = asked_priority if tenant is None else max(asked_priority, tenant.best_priority)
+    batch = tenant is not None and tenant.batch
+    return Terms(priority, batch, ttft_ms and ttft_ms / 1000, tpot_ms and tpot_ms / 1000)

@@ -1,0 +1,35 @@
+"""What the core answers to an event."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tidegate.core.engines.state import Flight
+from tidegate.core.settings import Timeouts
+from tidegate.core.types.outcomes import Refusal
+from tidegate.core.types.ticket import Ticket
+
+
+class Start(Struct, frozen=True):
+    """Send the request to `flight.engine`. Its slot there is already counted."""
+
+    ticket: Ticket
+    flight: Flight
+    prefill_flight: Flight | None  # the first half of a prefill/decode pair
+    timeouts: Timeouts
+
+    def first_output_timeout_s(self, flight: Flight) -> float:
+        """A prefill gives one token at most, so it gets the time of a first token, streamed or not."""
+        answers_early = flight.streams or flight is self.prefill_flight
+        return self.timeouts.first_token_s if answers_early else self.timeouts.whole_answer_s
+
+
+class Refuse(Struct, frozen=True):
+    """Tell the client. The request has already ended in the core."""
+
+    ticket: Ticket
+    refusal: Refusal
+
+
+Decision = Start | Refuse
+Decisions = Sequence[Decision]

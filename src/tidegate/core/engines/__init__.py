@@ -1,0 +1,1 @@
+"""What is known of each engine: its load, its failures, its caps and its cache."""

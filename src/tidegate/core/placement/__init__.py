@@ -1,0 +1,1 @@
+"""Which engine gets a request: routes, pools, policies and the gate."""

@@ -1,0 +1,46 @@
+"""Which buckets fit a request, and in which order they are tried."""
+
+import math
+
+from tidegate.core.settings import Bucket, Settings, SloOrder
+from tidegate.core.types.ticket import Ticket
+
+
+def fitting_buckets(ticket: Ticket, settings: Settings) -> list[Bucket]:
+    """Empty only if the length is exact: an estimate that fits nowhere goes to the nearest bucket."""
+    fitting = [bucket for bucket in settings.buckets if not _excess_tokens(bucket, ticket)]
+    if not fitting and not ticket.size.exact:
+        return [min(settings.buckets, key=lambda bucket: _excess_tokens(bucket, ticket))]
+    if len(fitting) > 1:
+        fitting.sort(key=lambda bucket: _preference(bucket, ticket, settings))
+    return fitting
+
+
+def context_tokens(ticket: Ticket) -> int:
+    return ticket.longest_prompt_tokens + (ticket.arrival.max_output_tokens or 0)
+
+
+def _excess_tokens(bucket: Bucket, ticket: Ticket) -> float:
+    length = ticket.longest_prompt_tokens
+    return max(
+        0,
+        bucket.min_input_tokens - length,
+        length - (bucket.max_input_tokens or math.inf),
+        context_tokens(ticket) - (bucket.max_context_tokens or math.inf),
+    )
+
+
+def _preference(bucket: Bucket, ticket: Ticket, settings: Settings) -> tuple[int, float, int, str]:
+    ttft_s = bucket.ttft_ms and bucket.ttft_ms / 1000
+    tpot_s = bucket.tokens_per_second and 1 / bucket.tokens_per_second
+    unmet = _is_unwanted(settings.ttft_slo, ttft_s, ticket.arrival.ttft_target_s)
+    unmet_too = _is_unwanted(settings.tps_slo, tpot_s, ticket.arrival.tpot_target_s)
+    capacity_tokens = bucket.max_input_tokens or bucket.max_context_tokens or math.inf
+    return unmet + unmet_too, capacity_tokens, bucket.rank, bucket.id
+
+
+def _is_unwanted(order: SloOrder, offered_s: float | None, target_s: float | None) -> bool:
+    if order == "disabled" or target_s is None:
+        return False
+    meets = offered_s is not None and offered_s <= target_s
+    return meets != (order == "slo_first")

@@ -1,0 +1,67 @@
+"""Whether an engine may have a request now: its breaker, the caps, other replicas, then pacing."""
+
+from dataclasses import dataclass
+
+from tidegate.core.engines.caps import EngineMetrics
+from tidegate.core.engines.prefix_index import PrefixIndex
+from tidegate.core.engines.state import EngineState
+from tidegate.core.placement import holds
+from tidegate.core.placement.holds import Hold
+from tidegate.core.placement.pool import Pool
+from tidegate.core.placement.shared_limits import SharedLimits
+from tidegate.core.settings import Settings
+from tidegate.core.types.ticket import WAITING, Ticket
+
+CHAT_MEMORY_S = 60.0  # batch work leaves room for chat that was seen this recently
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """It holds no state, and asking it changes nothing."""
+
+    settings: Settings
+    prefixes: PrefixIndex
+    shared: SharedLimits
+
+    def check(self, pool: Pool, engine: EngineState, ticket: Ticket, now: float) -> str | None:
+        """`None` if the engine may have the request, or else the name of the cap or hold in the way."""
+        breaker = engine.breaker
+        if breaker.is_open(now):
+            return Hold.BREAKER
+        if now < breaker.busy_until_s:
+            return Hold.BUSY
+        engine.prefill.advance(now)
+        snapshot = engine.snapshot(now, self.settings.report_stale_s)
+        if pool.admissions:
+            metrics = EngineMetrics.observe(engine, snapshot)
+            for admission in pool.admissions:
+                if (cap := admission.check(engine, metrics)) is not None:
+                    return cap
+        if held := self.shared.hold(engine, ticket, pool.limits.max_inflight_requests, now):
+            return held
+        if not engine.flights:
+            return None
+        if engine.reserved_for is not None and _must_yield(ticket, engine.reserved_for):
+            return Hold.RESERVED
+        # No room is made for a prompt that the engine will most likely turn down on sight.
+        if not self.settings.pacing or ticket.model.seems_too_long(ticket.longest_prompt_tokens):
+            return Hold.SLOTS if engine.supervised and holds.lacks_slots(engine, ticket) else None
+        uncached_tokens = 0
+        if engine.role != "decode":
+            uncached_tokens = ticket.prompt_tokens - self.prefixes.cached_tokens(engine, ticket)
+        return holds.hold(engine, snapshot, ticket, uncached_tokens, _usable_share(ticket, now), now)
+
+
+def _usable_share(ticket: Ticket, now: float) -> float:
+    """Of an engine's limits."""
+    is_background = ticket.arrival.batch and not ticket.promoted
+    if is_background and now - ticket.model.base.last_interactive_s < CHAT_MEMORY_S:
+        return holds.BATCH_CEILING
+    return 1.0
+
+
+def _must_yield(ticket: Ticket, waiter: Ticket) -> bool:
+    """Whether it has to leave the engine to the waiter for which the engine is making room."""
+    if waiter is ticket or waiter.stage is not WAITING or ticket.promoted:
+        return False
+    return waiter.promoted or ticket.level >= waiter.level

@@ -1,0 +1,52 @@
+"""What every placement policy is given, and what it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from random import Random
+
+from msgspec import Struct
+
+from tidegate.core.engines.prefix_index import PrefixIndex
+from tidegate.core.engines.state import EngineState
+from tidegate.core.placement.pool import Pool
+from tidegate.core.settings import Settings
+from tidegate.core.types.ticket import Ticket
+
+
+class Candidate(Struct):
+    engine: EngineState
+    reason: str  # the access log's `why`
+    worth_waiting: bool = False  # it has no room now, and the request should wait for it
+
+
+class Policy(ABC):
+    """Orders the members of one pool. Whether they have room is for the gate to say."""
+
+    def __init__(self, pool: Pool, prefixes: PrefixIndex, settings: Settings, rng: Random) -> None:
+        self.pool = pool
+        self.prefixes = prefixes
+        self.settings = settings
+        self.rng = rng
+
+    @abstractmethod
+    def rank(self, ticket: Ticket, now: float) -> Iterator[Candidate]:
+        """The engines that it wants, best first. It changes nothing, and is read until one is admitted."""
+
+    def on_choice(self, ticket: Ticket, chosen: Candidate | None) -> None:  # noqa: B027
+        """Which of its candidates was admitted, if any. Only here may a policy change its own state."""
+
+    def less_loaded_of_two(self, ticket: Ticket, now: float) -> EngineState:
+        return min(self.pool.sample(2, self.rng), key=lambda engine: self.load(engine, ticket, now))
+
+    def load(self, engine: EngineState, ticket: Ticket, now: float) -> float:
+        """Sequences on the engine, other clients' too. One that must first load the adapter counts more."""
+        snapshot = engine.snapshot(now, self.settings.report_stale_s)
+        if snapshot is None:
+            return engine.sequences
+        sequences = snapshot.reported_sequences + snapshot.added_sequences
+        if sequences < engine.sequences:
+            sequences = engine.sequences
+        card = ticket.model.card
+        if card.parent is not None and card.name not in snapshot.report.active_adapters:
+            return 2 * sequences + 4
+        return sequences

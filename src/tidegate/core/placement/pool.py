@@ -1,0 +1,80 @@
+"""The ready engines of one group that serve one model, and which of them may have room.
+
+An engine that turns a request down is closed until something happens to it. Policies look only at open
+engines, so finding that a fleet is full takes the same time however large it is.
+"""
+
+from random import Random
+
+from tidegate.core.engines.caps import AdmissionLimits, EngineAdmission, UsageLimits
+from tidegate.core.engines.state import EngineState
+from tidegate.core.settings import Group, Settings
+from tidegate.core.types.reports import Role
+
+
+class Pool:
+    """Owns its list of members, which of them are closed and why, and the caps of its group."""
+
+    def __init__(self, model: str, group: Group, role: Role, context_tokens: int, settings: Settings) -> None:
+        self.model = model
+        self.group = group
+        self.role = role
+        self.context_tokens = context_tokens  # the least that a member must have
+        self.limits = settings.limits_of(group)
+        self.admissions = _admissions(self.limits, group, settings)
+        self.members: dict[EngineState, None] = {}
+        self.open: list[EngineState] = []
+        self.closed: dict[EngineState, str] = {}  # with the cap or hold that closed it
+        self.last_cause = ""
+        self._positions: dict[EngineState, int] = {}  # in `open`
+
+    def accepts(self, engine: EngineState) -> bool:
+        ids, services = self.group.worker_ids, self.group.worker_services
+        return (
+            engine.ready
+            and engine.role == self.role
+            and (not (ids or services) or engine.name in ids or engine.service in services)
+            and any(
+                card.name == self.model
+                and (card.context_tokens or self.context_tokens) >= self.context_tokens
+                for card in engine.info.models
+            )
+        )
+
+    def sample(self, count: int, rng: Random) -> list[EngineState]:
+        """Up to `count` open engines, from a random place on."""
+        start = int(rng.random() * len(self.open))
+        chosen = self.open[start : start + count]
+        return chosen + self.open[: min(start, count - len(chosen))]
+
+    def add(self, engine: EngineState) -> None:
+        self.members[engine] = None
+        self._open(engine)
+
+    def remove(self, engine: EngineState) -> None:
+        self.close(engine, "")
+        del self.closed[engine], self.members[engine]
+
+    def close(self, engine: EngineState, cause: str) -> None:
+        self.closed[engine] = self.last_cause = cause
+        position = self._positions.pop(engine, None)
+        if position is not None and (last := self.open.pop()) is not engine:
+            self.open[position] = last
+            self._positions[last] = position
+
+    def reopen(self, engine: EngineState) -> None:
+        if self.closed.pop(engine, None) is not None:
+            self._open(engine)
+
+    def _open(self, engine: EngineState) -> None:
+        self._positions[engine] = len(self.open)
+        self.open.append(engine)
+
+
+def _admissions(limits: AdmissionLimits, group: Group, settings: Settings) -> list[EngineAdmission]:
+    admissions: list[EngineAdmission] = [] if limits == AdmissionLimits() else [limits]
+    if group.max_running_usage or group.max_kv_usage:
+        admissions.append(UsageLimits(group.max_running_usage, group.max_kv_usage))
+    if settings.admission is not None:
+        admissions.append(settings.admission)
+    return admissions

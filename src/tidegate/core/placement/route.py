@@ -1,0 +1,40 @@
+"""A route is a model and the buckets that fit a request. It stays the same as engines come and go."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from tidegate.core.placement.pool import Pool
+from tidegate.core.types.model import Model
+
+CAUSES_SAMPLED = 8  # of each pool, so that a refusal costs the same in any fleet
+
+
+class BucketPools(NamedTuple):
+    """The pool that answers, and in a prefill/decode pair the one that reads the prompt."""
+
+    answer: Pool
+    prefill: Pool | None
+
+
+class Route:
+    """Names the pools that may serve a request, in the order in which they are tried. It never changes."""
+
+    def __init__(self, model: Model, buckets: list[BucketPools], pinned_engine: str | None) -> None:
+        self.model = model
+        self.buckets = buckets
+        self.pinned_engine = pinned_engine
+        self.pools = [pool for pools in buckets for pool in pools if pool is not None]
+
+    def has_engine(self) -> bool:
+        return any(
+            answer.members and (prefill is None or prefill.members) for answer, prefill in self.buckets
+        )
+
+    def may_have_room(self) -> bool:
+        return any(answer.open and (prefill is None or prefill.open) for answer, prefill in self.buckets)
+
+    def held_by(self) -> tuple[str, ...]:
+        """The caps and holds that keep its engines closed."""
+        causes = (cause for pool in self.pools for cause in islice(pool.closed.values(), CAUSES_SAMPLED))
+        # A wait runs out on a tick or a report, which has just reopened the engines. Name the last cause.
+        return tuple(dict.fromkeys([*causes] or [pool.last_cause for pool in self.pools if pool.last_cause]))

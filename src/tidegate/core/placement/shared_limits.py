@@ -1,0 +1,25 @@
+"""What the core asks about other gateways that share its engines and tenants."""
+
+from tidegate.core.decisions import Decisions
+from tidegate.core.engines.state import EngineState
+from tidegate.core.placement.route import Route
+from tidegate.core.types.ticket import Ticket
+
+
+class SharedLimits:
+    """The answers of a gateway that runs alone. `Replica` overrides them."""
+
+    def on_engine(self, engine: EngineState) -> None:
+        """An engine has been added."""
+
+    def hold(self, engine: EngineState, ticket: Ticket, inflight_cap: int | None, now: float) -> str | None:
+        """The cap or hold that keeps the request from the engine, on the other replicas' account."""
+        return None
+
+    def intercept(self, ticket: Ticket, now: float) -> Decisions | None:
+        """Take over a request that its tenant's lease does not cover. `None` lets it go on."""
+        return None
+
+    def grant_wait_s(self, ticket: Ticket, route: Route) -> float:
+        """How long a request may wait where nothing may, for a slot that lies idle at another replica."""
+        return 0.0

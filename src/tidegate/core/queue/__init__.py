@@ -1,0 +1,1 @@
+"""Who may wait, in which order, and for how long."""

@@ -1,0 +1,27 @@
+"""Batch work goes last, but gets a small share of the tokens in any case."""
+
+from tidegate.core.types.model import Model
+from tidegate.core.types.ticket import Ticket
+
+
+class BatchFloor:
+    """Owns each model's credit: the tokens that its waiting batch work has earned from other starts."""
+
+    def __init__(self, floor: float) -> None:
+        self._floor = floor
+        self._credit_tokens: dict[Model, float] = {}
+        self._largest_tokens = 0.0  # credit stops here, or a long outage would end in a flood
+
+    def credit_tokens(self, model: Model) -> float:
+        return self._credit_tokens.get(model, 0.0)
+
+    def on_batch_waiter(self, ticket: Ticket) -> None:
+        self._largest_tokens = max(self._largest_tokens, ticket.cost_tokens)
+
+    def on_start(self, ticket: Ticket, batch_waits: bool) -> None:
+        model = ticket.model.base
+        credit_tokens = self.credit_tokens(model)
+        if ticket.arrival.batch:
+            self._credit_tokens[model] = max(0.0, credit_tokens - ticket.cost_tokens)
+        elif batch_waits and credit_tokens < self._largest_tokens:
+            self._credit_tokens[model] = credit_tokens + ticket.cost_tokens * self._floor / (1 - self._floor)

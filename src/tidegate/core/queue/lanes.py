@@ -1,0 +1,137 @@
+"""One route's waiters, in the order of service, and the work that stands before a newcomer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, field
+from itertools import islice
+
+from sortedcontainers import SortedDict, SortedList
+
+from tidegate.core.queue.forecast import Forecast
+from tidegate.core.types.order import Level, Rank, RankedQueue
+from tidegate.core.types.ticket import Ticket
+
+ServiceKey = tuple[Level, float, Rank]  # the order of service: level, then virtual time, then rank
+
+LOOKAHEAD = 32  # waiters that may be passed over in search of one that can go
+MAX_LEVELS_AHEAD = 16
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """Owns the waiters of one flow on one route."""
+
+    lanes: Lanes
+    level: Level
+    weight: float
+    virtual_time: float  # its flow's
+    waiters: RankedQueue[Ticket] = field(default_factory=RankedQueue)
+    tokens: float = 0.0
+    key: ServiceKey | None = None  # of its first waiter
+
+    def set_virtual_time(self, virtual_time: float) -> None:
+        self.virtual_time = virtual_time
+        self.lanes.reorder(self)
+
+
+@dataclass(slots=True)
+class LevelTotals:
+    """The sums over the lanes of one level."""
+
+    virtual_time: float  # of the request served last
+    requests: int = 0
+    tokens: float = 0.0
+    lanes: int = 0
+    weight: float = 0.0
+
+
+class Lanes:
+    """Owns the order of one route's lanes, their totals by level, and the route's forecast."""
+
+    def __init__(self) -> None:
+        self.levels: SortedDict[Level, LevelTotals] = SortedDict()
+        self.forecast = Forecast()
+        self._order: SortedList[tuple[ServiceKey, Lane]] = SortedList()
+
+    def has_interactive(self) -> bool:
+        return bool(self.levels) and not self.levels.peekitem(0)[0][0]
+
+    def next(self, passed: Container[Ticket], batch_only: bool) -> tuple[ServiceKey, Ticket] | None:
+        """The first waiter in the order of service that has not been passed over."""
+        start = self._order.bisect_left((((True, -math.inf),),)) if batch_only else 0  # type: ignore[arg-type]
+        waiters = ((lane, ticket) for _, lane in self._order.islice(start) for ticket in lane.waiters)
+        for lane, ticket in islice(waiters, LOOKAHEAD):
+            if ticket not in passed:
+                return (lane.level, lane.virtual_time, ticket.rank), ticket
+        return None
+
+    def tokens_ahead(self, level: Level, own: Lane | None) -> tuple[float, float]:
+        """The work that would be served before a newcomer to the lane `own`, whatever its own size.
+
+        The second figure is the part of it that comes from each other flow having one turn.
+        """
+        ahead = 0.0
+        for other_level, totals in islice(self.levels.items(), MAX_LEVELS_AHEAD):
+            if other_level >= level:
+                break
+            ahead += totals.tokens
+        if (peers := self.levels.get(level)) is None:
+            return ahead, 0.0
+        own_tokens, other_lanes = (own.tokens, peers.lanes - 1) if own else (0.0, peers.lanes)
+        interleaved = own.tokens * (peers.weight - own.weight) / own.weight if own else 0.0
+        # One request of each other flow may be due first, except of the one served last.
+        one_round = max(other_lanes - 1, 0) * peers.tokens / peers.requests
+        return ahead + own_tokens + min(peers.tokens - own_tokens, interleaved + one_round), one_round
+
+    def fair_fraction(self, ticket: Ticket, own: Lane | None) -> float:
+        """The fraction of the service that its flow is due, among those who wait at its level."""
+        peers = self.levels.get(ticket.level)
+        if peers is None:
+            return 1.0
+        weight = ticket.arrival.tenant.weight
+        return own.weight / peers.weight if own else weight / (peers.weight + weight)
+
+    def open(self, lane: Lane, virtual_time: float, now: float) -> None:
+        """`virtual_time` is where the level starts, if this is its first lane."""
+        self.forecast.count_time(bool(self.levels), now)
+        totals = self.levels.setdefault(lane.level, LevelTotals(virtual_time))
+        totals.lanes += 1
+        totals.weight += lane.weight
+
+    def add(self, lane: Lane, ticket: Ticket) -> None:
+        lane.waiters.add(ticket)
+        self._count(lane, 1, ticket.cost_tokens)
+
+    def remove(self, lane: Lane, ticket: Ticket, now: float) -> None:
+        self.forecast.count_time(bool(self.levels), now)
+        lane.waiters.remove(ticket)
+        self._count(lane, -1, -ticket.cost_tokens)
+        if not lane.waiters:
+            totals = self.levels[lane.level]
+            totals.lanes -= 1
+            totals.weight -= lane.weight
+            if not totals.lanes:
+                del self.levels[lane.level]
+
+    def reorder(self, lane: Lane) -> None:
+        key = (lane.level, lane.virtual_time, lane.waiters.best().rank) if lane.waiters else None
+        if key != lane.key:
+            if lane.key is not None:
+                self._order.remove((lane.key, lane))
+            if key is not None:
+                self._order.add((key, lane))
+            lane.key = key
+
+    def on_start(self, ticket: Ticket, now: float) -> None:
+        if self.levels:
+            self.forecast.count_time(True, now)
+            self.forecast.on_start(ticket.cost_tokens)
+
+    def _count(self, lane: Lane, requests: int, tokens: float) -> None:
+        totals = self.levels[lane.level]
+        totals.requests += requests
+        totals.tokens += tokens
+        lane.tokens += tokens
+        self.reorder(lane)

@@ -1,0 +1,38 @@
+"""What became of a request, for counters, logs and reports."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tidegate.core.types.outcomes import COMPLETED, Outcome, Refusal
+from tidegate.core.types.request import Arrival
+from tidegate.core.types.targets import is_in_time
+
+
+class Receipt(Struct, frozen=True, gc=False):
+    """Its times count from the arrival, and its tokens are the engine's own counts where it gave any."""
+
+    arrival: Arrival
+    outcome: Outcome
+    refusal: Refusal | None
+    placement_reason: str | None
+    sequences: int
+    prompt_tokens: int  # 0 if it was refused before it was measured
+    cached_tokens: int | None
+    output_tokens: int
+    blocks: Sequence[int]
+    block_share: float
+    started_s: float | None  # when its last attempt began; None if it ended without one under way
+    first_token_s: float | None
+    end_s: float
+
+    @property
+    def wait_s(self) -> float:
+        return self.end_s if self.started_s is None else self.started_s
+
+    @property
+    def in_time(self) -> bool:
+        arrival, tokens = self.arrival, self.output_tokens / self.sequences
+        return self.outcome is COMPLETED and is_in_time(
+            arrival.ttft_target_s, arrival.tpot_target_s, tokens, self.first_token_s, self.end_s
+        )

@@ -1,0 +1,46 @@
+"""What the core is told about a request: first what arrived, then its size. It never sees text."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tidegate.core.types.numbers import Count, Positive
+
+
+class Tenant(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    weight: Positive = 1.0
+    max_concurrent_requests: Count | None = None
+    tokens_per_minute: Count | None = None
+
+
+class Arrival(Struct, frozen=True, gc=False):
+    """What is known without reading the prompt."""
+
+    id: str
+    time_s: float
+    model: str
+    tenant: Tenant
+    user: str = ""  # users of one tenant split its share evenly
+    priority: int = 0
+    batch: bool = False
+    sequences: int = 1  # for each prompt
+    body_bytes: int = 0
+    stream: bool = True
+    max_output_tokens: int | None = None  # 0 if it generates nothing, as an embedding
+    ttft_target_s: float | None = None
+    tpot_target_s: float | None = None
+    session: str | None = None
+    pinned_engine: str | None = None  # the only engine that can serve it
+
+
+class Size(Struct, frozen=True, gc=False):
+    """What reading the prompt gives. The core turns `text_bytes` into tokens, at a rate that it learns."""
+
+    text_bytes: int = 0
+    counted_tokens: int = 0  # token ids, or a tokenizer's count, or what media cost
+    prompts: int = 1
+    longest_share: float = 1.0  # of all prompts together
+    exact: bool = False
+    blocks: Sequence[int] = ()  # each hash stands for a block and everything before it
+    block_share: float = 0.0  # one block's part of the whole prompt

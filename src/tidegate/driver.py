@@ -1,0 +1,104 @@
+"""The one way into the core. The server and the simulator both go through it, each with its own clock."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol, TypeVarTuple
+
+from tidegate.core.decisions import Decision, Decisions, Refuse, Start
+from tidegate.core.dispatcher import TICK_S, Dispatcher
+from tidegate.core.engines.state import Flight
+from tidegate.core.types.outcomes import Outcome, Usage
+from tidegate.core.types.receipt import Receipt
+from tidegate.core.types.request import Arrival
+from tidegate.core.types.ticket import Ticket
+
+Action = Callable[[], None]
+Details = TypeVarTuple("Details")
+
+
+class Owner(Protocol):
+    """Whatever carries out the decisions on one request."""
+
+    def on_start(self, start: Start) -> None: ...
+
+    def on_refuse(self, refuse: Refuse) -> None: ...
+
+
+class Driver:
+    """Reads the clock, passes events to the core, and hands its decisions to the requests' owners.
+
+    Owns the owner of each ticket, the decisions that are yet to be carried out, and the tick. Decisions are
+    carried out through `call_soon`, so one request's start never runs inside another's callback.
+    """
+
+    def __init__(
+        self,
+        core: Dispatcher,
+        now: Callable[[], float],
+        call_soon: Callable[[Action], object],
+        call_later: Callable[[float, Action], object],
+    ) -> None:
+        self.core = core
+        self.now = now
+        self._call_soon, self._call_later = call_soon, call_later
+        self._owners: dict[Ticket, Owner] = {}
+        self._decisions: deque[Decision] = deque()
+        self._is_ticking = False
+
+    def tell(self, event: Callable[[*Details, float], Decisions], *details: *Details) -> None:
+        """Pass an event, as in `driver.tell(driver.core.on_health, engine, True)`."""
+        self._follow(event(*details, self.now()))
+
+    def on_tokens(self, flight: Flight, tokens: int, now: float) -> None:
+        """`tell`, for the one event that comes with every chunk. The caller has just read the clock."""
+        if decisions := self.core.on_tokens(flight, tokens, now):
+            self._follow(decisions)
+
+    def open_ticket(self, arrival: Arrival, owner: Owner) -> Ticket:
+        """The owner must `finish` it in the end, even if it is refused."""
+        ticket = self.core.open_ticket(arrival)
+        self._owners[ticket] = owner
+        return ticket
+
+    def screen(self, ticket: Ticket) -> bool:
+        """Whether it has passed, and should be measured and submitted."""
+        if refusals := self.core.screen(ticket, self.now()):
+            self._follow(refusals)
+        return not refusals
+
+    def finish(
+        self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None, culprit: Flight | None = None
+    ) -> Receipt:
+        """If the core has ended the request already, that ending stands."""
+        self._owners.pop(ticket, None)
+        self._follow(self.core.finish(ticket, outcome, usage, culprit, self.now()))
+        assert ticket.receipt is not None
+        return ticket.receipt
+
+    def _follow(self, decisions: Decisions) -> None:
+        if decisions:
+            if not self._decisions:
+                self._call_soon(self._carry_out)
+            self._decisions.extend(decisions)
+        if not self._is_ticking and self.core.queue.backlogged:
+            self._is_ticking = True
+            self._call_later(TICK_S, self._tick)
+
+    def _carry_out(self) -> None:
+        decisions = self._decisions
+        try:
+            while decisions:
+                decision = decisions.popleft()
+                if (owner := self._owners.get(decision.ticket)) is None:
+                    continue
+                if isinstance(decision, Start):
+                    owner.on_start(decision)
+                else:
+                    owner.on_refuse(decision)
+        finally:
+            if decisions:  # an owner has raised, and the others must not be left waiting
+                self._call_soon(self._carry_out)
+
+    def _tick(self) -> None:
+        self._is_ticking = False
+        self.tell(self.core.tick)

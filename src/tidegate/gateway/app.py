@@ -1,0 +1,146 @@
+"""Builds the gateway's parts and hands each what it needs. No part knows of this module."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from random import Random
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from tidegate.config.core_settings import core_settings
+from tidegate.config.serve import ServeConfig
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.types.outcomes import Reason, Refusal
+from tidegate.driver import Driver
+from tidegate.fleet.registry import Registry
+from tidegate.gateway.endpoints.admin import Admin
+from tidegate.gateway.endpoints.direct import Direct
+from tidegate.gateway.endpoints.health import Health
+from tidegate.gateway.endpoints.metrics import MetricsEndpoint
+from tidegate.gateway.endpoints.models import list_models
+from tidegate.gateway.endpoints.status.census import CensusTaker
+from tidegate.gateway.endpoints.status.history import History
+from tidegate.gateway.endpoints.status.page import StatusPage
+from tidegate.gateway.endpoints.table import Router, admin_routes, public_routes
+from tidegate.gateway.http.client_connection import ClientConnection, HttpServer
+from tidegate.gateway.http.engine_connection import EngineConnections
+from tidegate.gateway.http.limits import ByteBudget, InputLimits
+from tidegate.gateway.http.run_queue import LARGE_STEPS_PER_TURN, RunQueue
+from tidegate.gateway.http.tasks import Tasks
+from tidegate.gateway.observe.counters import Counters
+from tidegate.gateway.relay.attempt import Engines
+from tidegate.gateway.relay.catalog import Catalog
+from tidegate.gateway.relay.exchange import Relay
+from tidegate.gateway.relay.intake import Intake
+from tidegate.gateway.relay.keys import Keyring
+from tidegate.gateway.relay.offload import Offload
+from tidegate.gateway.relay.refusals import refusal_error
+from tidegate.gateway.relay.response_owners import ResponseOwners
+from tidegate.gateway.reload import Reloader
+from tidegate.wire.errors import ApiError
+
+if TYPE_CHECKING:
+    from tidegate.gateway.shared_store import Rounds
+
+SWEEP_S = 0.2  # one sweep over all connections is far cheaper than a timer for each
+
+
+class Gateway:
+    """Owns one of each part, passes a new configuration on to them, and runs the sweep for timeouts."""
+
+    def __init__(self, config: ServeConfig, load_config: Callable[[], ServeConfig]) -> None:
+        loop = asyncio.get_running_loop()
+        run_queue, rationed = RunQueue(loop), RunQueue(loop, LARGE_STEPS_PER_TURN)
+        core = self.core = Dispatcher(core_settings(config), Random())
+        driver = self.driver = Driver(core, monotonic, run_queue.add, loop.call_later)
+        registry = self.registry = Registry(driver, config)
+        health = self.health = Health(core.directory)
+        counters = self._counters = Counters(config)
+        keyring = self.keyring = Keyring(config)
+        offload = self.offload = Offload()
+        self.reloader = Reloader(config, load_config, self._adopt, offload, health)
+        self.rounds: Rounds | None = None  # with a shared store
+
+        workers, owners = registry.workers, ResponseOwners()
+        budget = ByteBudget(config.intake_bytes, _no_room(config))
+        tasks, catalog = Tasks(budget), Catalog(core.directory.models, lambda: registry.all_known)
+        self.engine_connections = EngineConnections(loop, run_queue)
+        engines = Engines(workers, self.engine_connections, registry.suspect, config.connect_timeout_secs)
+        self._relay = Relay(driver, engines, owners, counters, run_queue.add, config.refusal_status)
+        self._intake = Intake(config, self._relay, catalog, workers, rationed, tasks, offload)
+        self._direct = Direct(config, workers, catalog, owners, offload)
+
+        history, census = History(core, counters), CensusTaker(core)
+        self._status = StatusPage(config, core, workers, counters, history, census, keyring, health)
+        metrics = MetricsEndpoint(core, workers, counters, history, census, health, budget, self._connections)
+        router = Router(
+            keyring=keyring,
+            intake=self._intake,
+            direct=self._direct,
+            models=partial(list_models, catalog, health.started_at),
+            status_page=self._status.page,
+            public=public_routes(health, metrics),
+            admin=admin_routes(Admin(registry, core, self.reloader.reload), self._status),
+            tasks=tasks,
+            counters=counters,
+        )
+        self.server = HttpServer(
+            handle=router.handle,
+            check_upload=keyring.check_upload,
+            limits=_input_limits(config),
+            budget=budget,
+            run_queue=run_queue,
+            rationed=rationed,
+        )
+        self._sweep()
+
+    def new_connection(self) -> ClientConnection:
+        return ClientConnection(self.server)
+
+    async def close(self) -> None:
+        await self.registry.close()
+        await self._direct.close()
+        self.offload.close()
+        self._counters.close()
+
+    def _adopt(self, config: ServeConfig) -> None:
+        """The two steps that can fail come first, so that a bad configuration changes nothing."""
+        settings = core_settings(config)
+        self.registry.configure(config)
+        self.keyring.configure(config)
+        self._counters.configure(config)
+        self._intake.config = self._direct.config = self._status.config = config
+        self._relay.refusal_status = config.refusal_status
+        self._relay.engines.connect_timeout_s = config.connect_timeout_secs
+        self.server.limits = _input_limits(config)
+        self.server.budget.configure(config.intake_bytes, _no_room(config))
+        if self.rounds is not None:
+            self.rounds.configure(config)
+        self.driver.tell(self.core.configure, settings)
+
+    def _connections(self) -> dict[str, int]:
+        return {"client": len(self.server.connections), "engine": len(self.engine_connections.all)}
+
+    def _sweep(self) -> None:
+        asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
+        now = monotonic()
+        for connections in (self.server.connections, self.engine_connections.all):
+            for connection in [each for each in connections if each.deadline_s < now]:
+                if connection.deadline_s < now:  # handling an earlier one may have given it a new request
+                    connection.on_deadline()
+        self._counters.flush(now)
+
+
+def _input_limits(config: ServeConfig) -> InputLimits:
+    return InputLimits(
+        max_connections=config.max_connections,
+        max_header_bytes=config.max_header_bytes,
+        max_body_bytes=config.max_body_bytes,
+        client_timeout_s=config.client_timeout_secs,
+    )
+
+
+def _no_room(config: ServeConfig) -> ApiError:
+    return refusal_error(Refusal(Reason.QUEUE_FULL, 1.0, ("max_waiting_bytes",)), config.refusal_status)

@@ -1,0 +1,99 @@
+"""Routes that change the gateway while it runs. `table.py` checks the admin key before any of them."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+from urllib.parse import parse_qs
+
+import msgspec
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import WorkerConfig
+from tidegate.config.urls import canonical_url
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.fleet.discovery import MAX_ENGINES
+from tidegate.fleet.registry import Registry
+from tidegate.fleet.worker import Worker
+from tidegate.gateway.endpoints.status.engines import read_engine, read_engines
+from tidegate.gateway.http.messages import HttpRequest, Reply, json_reply
+from tidegate.wire.body import invalid_json
+from tidegate.wire.errors import ApiError
+
+log = logging.getLogger("tidegate")
+_is_key = re.compile(r"[ -~]+").fullmatch
+
+
+@dataclass(frozen=True)
+class Admin:
+    registry: Registry
+    core: Dispatcher
+    reload_config: Callable[[], Awaitable[None]]
+
+    async def reload(self, http: HttpRequest) -> Reply:
+        try:
+            await self.reload_config()
+        except ConfigError as error:
+            raise ApiError(400, f"The old configuration stays. {error}") from None
+        return json_reply({"status": "reloaded"})
+
+    def list_engines(self, http: HttpRequest) -> Reply:
+        return json_reply({"engines": read_engines(self.registry.workers, self.core, monotonic())})
+
+    def add_engine(self, http: HttpRequest) -> Reply:
+        try:
+            config = msgspec.json.decode(http.body, type=WorkerConfig)
+        except (ValueError, RecursionError) as error:
+            raise invalid_json(error) from None
+        if config.api_key is not None and not _is_key(config.api_key):
+            raise ApiError(400, "A key is one line of printable ASCII, and not empty.", "api_key")
+        registry, url = self.registry, _canonical(config.url)
+        if url in registry.workers:
+            raise ApiError(409, f"{url} is already an engine. To change it, remove it first.", "url")
+        if len(registry.workers) >= MAX_ENGINES:
+            raise ApiError(409, f"There are {MAX_ENGINES} engines, which is the limit.")
+        try:
+            worker = registry.add(config)
+        except ConfigError as error:
+            raise ApiError(400, str(error)) from None
+        log.info("%s is added", url)
+        return self._describe(worker)._replace(status=201)
+
+    def remove_engine(self, http: HttpRequest) -> Reply:
+        worker = self._named_engine(http)
+        if worker.engine.supervised:
+            raise ApiError(409, "The embedded engine cannot be removed. Drain it instead.", "url")
+        self.registry.remove(worker.url)
+        return self._describe(worker)
+
+    def drain_engine(self, http: HttpRequest) -> Reply:
+        return self._set_draining(http, True)
+
+    def resume_engine(self, http: HttpRequest) -> Reply:
+        return self._set_draining(http, False)
+
+    def _set_draining(self, http: HttpRequest, draining: bool) -> Reply:
+        worker = self._named_engine(http)
+        self.registry.drain(worker.url, draining)
+        log.info("%s %s", worker.url, "is draining" if draining else "takes requests again")
+        return self._describe(worker)
+
+    def _describe(self, worker: Worker) -> Reply:
+        return json_reply(read_engine(worker, self.core, monotonic()))
+
+    def _named_engine(self, http: HttpRequest) -> Worker:
+        urls = parse_qs(http.target.partition(b"?")[2].decode(errors="replace")).get("url", [])
+        if len(urls) != 1:
+            raise ApiError(400, "Name one engine, with `?url=`.", "url")
+        url = _canonical(urls[0])
+        if url not in self.registry.workers:
+            raise ApiError(404, f"There is no engine {url}.", "url")
+        return self.registry.workers[url]
+
+
+def _canonical(typed: str) -> str:
+    try:
+        return canonical_url(typed, "url")
+    except ConfigError as error:
+        raise ApiError(400, str(error), "url") from None

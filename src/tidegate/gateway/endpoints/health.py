@@ -1,0 +1,37 @@
+"""Whether the gateway can serve, and the routes that say so."""
+
+import time
+
+from tidegate.core.placement.directory import Directory
+from tidegate.core.replicas.replica import Replica
+from tidegate.gateway.http.messages import HttpRequest, Reply, json_reply
+from tidegate.gateway.relay.refusals import no_engine_error
+from tidegate.wire.errors import ApiError
+
+
+class Health:
+    """Owns the state of the process as a whole. The shutdown, the reloader and the shared store write it."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self.started_at = int(time.time())
+        self.stopping = False
+        self.reload_problem: str | None = None  # why the last reload was refused
+        self.replica: Replica | None = None  # with a shared store
+        self.awaits_leases = False  # it has only just joined the other replicas
+
+    def is_ready(self) -> bool:
+        directory = self._directory
+        return not self.awaits_leases and any(
+            directory.widest_route(model).has_engine() for model in directory.models
+        )
+
+    def alive(self, http: HttpRequest) -> Reply:
+        return json_reply({"status": "ok"})
+
+    def ready(self, http: HttpRequest) -> Reply:
+        if self.stopping:
+            raise ApiError(503, "This server is shutting down.", reason="draining", retry_after_s=1)
+        if not self.is_ready():
+            raise no_engine_error()
+        return json_reply({"status": "ready"})

@@ -1,0 +1,212 @@
+"""The Prometheus page, collected from plain counters when it is asked for.
+
+No label takes more values than the fleet or the configuration names, but for a bounded set of tenants.
+docs/observability.md lists the series.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from time import monotonic
+from typing import Any
+
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.types.outcomes import Outcome, Reason
+from tidegate.fleet.worker import Worker
+from tidegate.gateway.endpoints.health import Health
+from tidegate.gateway.endpoints.status.census import Census, CensusTaker
+from tidegate.gateway.endpoints.status.engines import EngineReading, read_engines
+from tidegate.gateway.endpoints.status.history import History
+from tidegate.gateway.http.limits import ByteBudget
+from tidegate.gateway.http.messages import HttpRequest, Reply
+from tidegate.gateway.http.tasks import TASK_BYTES
+from tidegate.gateway.observe.counters import BOUNDS_S, OTHER_TENANTS, Counters, Histogram, Totals
+
+CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+CLASSES = ("interactive", "batch")
+Series = Mapping[Any, float | None]  # by a label's value, or by a tuple of several; an unknown is left out
+
+_TOTALS = {
+    "requests": "Requests that have ended.",
+    "refused": "Requests that were refused.",
+    "good_requests": "Answers that were complete and met their targets.",
+    "good_tokens": "Prompt and output tokens of the answers that met their targets.",
+    "prompt_tokens": "Prompt tokens of the requests that reached an engine.",
+    "output_tokens": "Output tokens.",
+}
+_LOADS = {
+    "inflight_requests": "Our own requests on it.",
+    "running_requests": "Sequences that it runs, by its report.",
+    "waiting_requests": "Sequences in its own queue, by its report.",
+    "kv_tokens": "KV cache in use, by its report.",
+    "pending_prefill_tokens": "Prompt tokens that it has yet to read.",
+}
+
+
+@dataclass
+class _OneFamily(Collector):
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
+
+
+@dataclass(frozen=True)
+class MetricsEndpoint:
+    core: Dispatcher
+    workers: Mapping[str, Worker]
+    counters: Counters
+    history: History
+    census: CensusTaker
+    health: Health
+    budget: ByteBudget
+    count_connections: Callable[[], dict[str, int]]  # by side
+
+    async def page(self, http: HttpRequest) -> Reply:
+        core, counters = self.core, self.counters
+        census, now = await self.census.take(), monotonic()
+        parts = []
+        for families in (
+            _queue(core, census, now),
+            _requests(core, counters),
+            _models(core, counters, self.history.demand.by_model(), census),
+            _tenants(counters, census),
+            _engines(read_engines(self.workers, core, now)),
+            self._process(),
+        ):
+            for family in families:
+                parts.append(generate_latest(_OneFamily(family)))
+                await asyncio.sleep(0)  # a large fleet has thousands of series
+        return Reply(200, b"".join(parts), CONTENT_TYPE)
+
+    def _process(self) -> Iterator[Metric]:
+        yield _gauge("connections", "Open connections, idle ones too.", self.count_connections(), "side")
+        intake_bytes = self.budget.used_bytes - TASK_BYTES  # without this scrape's own
+        yield _gauge("intake_bytes", "Bodies that are being received or measured.", {(): intake_bytes})
+        dropped = sum(writer.dropped for writer in self.counters.logs.writers)
+        yield _counter("log_lines_dropped", "Lines that a slow or failing log did not take.", {(): dropped})
+        yield _gauge(
+            "reload_failed", "1 if the last reload was refused.", {(): bool(self.health.reload_problem)}
+        )
+        if (replica := self.health.replica) is not None:
+            yield _gauge("replicas", "Replicas last seen, this one among them.", {(): len(replica.peers) + 1})
+            yield _gauge("shared_state_up", "0 while it goes on without the store.", {(): not replica.alone})
+        yield from PROCESS_COLLECTOR.collect()
+
+
+def _queue(core: Dispatcher, census: Census, now: float) -> list[Metric]:
+    """A list, so that its gauges are all read at one moment."""
+    by_class = dict(zip(CLASSES, core.queue.places, strict=True))
+    longest_s = dict.fromkeys(CLASSES, 0.0)
+    for cohort, arrival_s in census.first_arrival_s.items():
+        longest_s[CLASSES[cohort.batch]] = max(longest_s[CLASSES[cohort.batch]], now - arrival_s)
+    sequences = {name: taken.sequences for name, taken in by_class.items()}
+    places = {name: taken.bounds.max_sequences for name, taken in by_class.items()}
+    return [
+        _gauge("requests_waiting", "Sequences in the queue.", {(): sum(sequences.values())}),
+        _gauge("requests_inflight", "Requests on engines.", {(): len(core.running)}),
+        _gauge("queue_sequences", "Sequences that wait.", sequences, "class"),
+        _gauge("queue_max_sequences", "Sequences that may wait.", places, "class"),
+        _gauge(
+            "queue_bytes",
+            "Bodies that wait.",
+            {name: taken.bytes for name, taken in by_class.items()},
+            "class",
+        ),
+        _gauge("queue_longest_wait_seconds", "Age of the oldest waiter.", longest_s, "class"),
+    ]
+
+
+def _requests(core: Dispatcher, counters: Counters) -> Iterator[Metric]:
+    by_outcome = {outcome: core.ended[outcome] for outcome in Outcome}
+    yield _counter("requests", "Requests that have ended.", by_outcome, "outcome")
+    by_reason = {reason: counters.refusals[reason] for reason in Reason}
+    yield _counter("requests_rejected", "Refusals.", by_reason, "reason")
+    yield _counter(
+        "requests_invalid", "Errors before the queue, such as 401.", {(): counters.invalid_requests}
+    )
+    yield _histogram(
+        "queue_wait_seconds", "Wait of the requests that reached an engine.", counters.queue_wait
+    )
+    yield _histogram("time_to_first_token_seconds", "Of streams, from arrival.", counters.first_token)
+    yield _histogram("token_gap_seconds", "Each stream's mean time between tokens.", counters.token_gap)
+
+
+def _models(
+    core: Dispatcher, counters: Counters, demand: dict[str, float], census: Census
+) -> Iterator[Metric]:
+    yield _gauge("demand_ratio", "Demand over capacity, refused work included.", demand, "model")
+    for state, counts in (("waiting", census.waiting_by_model), ("running", census.running_by_model)):
+        models = core.directory.models
+        by_model = {(name, model.base.card.name): counts[name] for name, model in models.items()}
+        yield _gauge(f"model_requests_{state}", f"Requests {state}, adapters too.", by_model, "model", "base")
+    known = {name: Totals() for name in core.directory.models}
+    yield from _totals("model", known | counters.by_model)
+
+
+def _tenants(counters: Counters, census: Census) -> Iterator[Metric]:
+    named = dict(counters.by_tenant)
+    waiting = Counter(dict.fromkeys((*named, OTHER_TENANTS), 0))
+    for cohort, count in census.waiting.items():
+        waiting[cohort.tenant if cohort.tenant in named else OTHER_TENANTS] += count
+    yield _gauge("tenant_requests_waiting", "Requests waiting.", waiting, "tenant")
+    yield from _totals("tenant", named)
+
+
+def _totals(label: str, totals: dict[str, Totals]) -> Iterator[Metric]:
+    for field, meaning in _TOTALS.items():
+        values = {name: getattr(each, field) for name, each in totals.items()}
+        yield _counter(f"{label}_{field}", meaning, values, label)
+
+
+def _engines(engines: list[EngineReading]) -> Iterator[Metric]:
+    def each(name: str, meaning: str, values: list[float | None]) -> Metric:
+        return _gauge(f"engine_{name}", meaning, dict(zip(urls, values, strict=True)), "engine")
+
+    urls = [engine.url for engine in engines]
+    yield each("ready", "1 if it is given requests.", [e.state == "ready" for e in engines])
+    yield each("draining", "1 if it is being drained.", [e.state == "draining" for e in engines])
+    yield each("breaker_open", "1 if it keeps failing.", [e.state == "breaker_open" for e in engines])
+    yield each("report_age_seconds", "Since its last whole load report.", [e.report_age_s for e in engines])
+    yield each(
+        "utilization_ratio", "Share in use of its scarcest resource.", [e.utilization for e in engines]
+    )
+    for name, meaning in _LOADS.items():
+        yield each(name, meaning, [getattr(e.load, name) for e in engines])
+    yield each("prefill_tokens_per_second", "Its learned speed.", [e.prefill_tokens_per_s for e in engines])
+    yield each("decode_tokens_per_second", "Its learned speed.", [e.decode_tokens_per_s for e in engines])
+    limits = {(e.url, limit.name): limit for e in engines for limit in e.limits}
+    most, used = (
+        {k: limit.most for k, limit in limits.items()},
+        {k: limit.used for k, limit in limits.items()},
+    )
+    yield _gauge("engine_limit", "Its limits: reported, set or learned.", most, "engine", "limit")
+    yield _gauge("engine_limit_used", "Its load, in the unit of each limit.", used, "engine", "limit")
+    held = {(e.url, cause): 1 for e in engines for cause in e.held_by}
+    yield _gauge("engine_held", "1 while this cause keeps a waiter from it.", held, "engine", "cause")
+
+
+def _gauge(name: str, meaning: str, series: Series, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"tidegate_{name}", meaning, labels=labels), series)
+
+
+def _counter(name: str, meaning: str, series: Series, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"tidegate_{name}", meaning, labels=labels), series)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, series: Series) -> Metric:
+    for key, value in series.items():
+        if value is not None:
+            family.add_metric(key if isinstance(key, tuple) else (key,), value)
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    buckets = list(zip([*map(str, BOUNDS_S), "+Inf"], accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"tidegate_{name}", meaning, buckets, histogram.sum_s)

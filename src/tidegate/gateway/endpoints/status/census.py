@@ -1,0 +1,54 @@
+"""Counts who waits and who runs. It goes in slices, so that a full queue stalls no stream."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.types.request import Arrival
+from tidegate.gateway.observe.counters import OTHER_TENANTS
+
+SLICE = 512
+MAX_COHORTS = 512  # clients choose priorities, and often tenants
+
+
+class Cohort(NamedTuple):
+    batch: bool
+    priority: int | None  # None in the cohort of all those past `MAX_COHORTS`
+    tenant: str
+
+
+@dataclass(slots=True)
+class Census:
+    waiting: Counter[Cohort] = field(default_factory=Counter)
+    first_arrival_s: dict[Cohort, float] = field(default_factory=dict)
+    waiting_by_model: Counter[str] = field(default_factory=Counter)
+    running_by_model: Counter[str] = field(default_factory=Counter)
+
+    def count_waiter(self, arrival: Arrival) -> None:
+        self.waiting_by_model[arrival.model] += 1
+        cohort = Cohort(arrival.batch, arrival.priority, arrival.tenant.name)
+        if cohort not in self.waiting and len(self.waiting) >= MAX_COHORTS:
+            cohort = Cohort(arrival.batch, None, OTHER_TENANTS)
+        self.waiting[cohort] += 1
+        if arrival.time_s < self.first_arrival_s.setdefault(cohort, arrival.time_s):
+            self.first_arrival_s[cohort] = arrival.time_s
+
+
+class CensusTaker:
+    """Owns a lock, so that however many ask, only one slice runs between two turns of the relay."""
+
+    def __init__(self, core: Dispatcher) -> None:
+        self._core = core
+        self._one_at_a_time = asyncio.Lock()
+
+    async def take(self) -> Census:
+        async with self._one_at_a_time:
+            census, waiting, running = Census(), list(self._core.queue), list(self._core.running)
+            for start in range(0, max(len(waiting), len(running)), SLICE):
+                await asyncio.sleep(0)
+                for ticket in waiting[start : start + SLICE]:
+                    census.count_waiter(ticket.arrival)
+                census.running_by_model.update(each.arrival.model for each in running[start : start + SLICE])
+            return census

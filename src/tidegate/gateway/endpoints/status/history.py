@@ -1,0 +1,48 @@
+"""The last minutes, sampled once a second from the counters."""
+
+import asyncio
+from collections import deque
+from time import monotonic
+
+from msgspec import Struct
+
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.gateway.endpoints.status.demand import DemandMeter
+from tidegate.gateway.observe.counters import Counters
+
+SAMPLE_S = 1.0
+KEPT_SAMPLES = 300
+
+
+class Moment(Struct, gc=False):
+    """All but `waiting` count from the gateway's start."""
+
+    time_s: float
+    waiting: int
+    tokens: int
+    good_tokens: int
+    refusals: dict[str, int]
+
+
+class History:
+    """Owns the recent moments, and the demand meter that is sampled with them."""
+
+    def __init__(self, core: Dispatcher, counters: Counters) -> None:
+        self.moments: deque[Moment] = deque(maxlen=KEPT_SAMPLES)
+        self.demand = DemandMeter(core)
+        self._core, self._counters = core, counters
+        asyncio.get_running_loop().call_soon(self._sample)
+
+    def _sample(self) -> None:
+        counters, now = self._counters, monotonic()
+        asyncio.get_running_loop().call_later(SAMPLE_S, self._sample)
+        totals = counters.by_model.values()
+        moment = Moment(
+            time_s=now,
+            waiting=len(self._core.queue),
+            tokens=sum(each.prompt_tokens + each.output_tokens for each in totals),
+            good_tokens=sum(each.good_tokens for each in totals),
+            refusals=dict(counters.refusals),
+        )
+        self.moments.append(moment)
+        self.demand.sample(counters.by_model, now)

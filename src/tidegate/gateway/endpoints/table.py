@@ -1,0 +1,111 @@
+"""The table of routes. Only the public ones answer without a key."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tidegate.gateway.endpoints.admin import Admin
+from tidegate.gateway.endpoints.direct import Direct
+from tidegate.gateway.endpoints.health import Health
+from tidegate.gateway.endpoints.metrics import MetricsEndpoint
+from tidegate.gateway.endpoints.status.page import StatusPage
+from tidegate.gateway.http.messages import HttpRequest, Reply, Sink, header_text
+from tidegate.gateway.http.tasks import Job, Tasks
+from tidegate.gateway.observe.counters import Counters
+from tidegate.gateway.relay.intake import Intake
+from tidegate.gateway.relay.keys import Keyring
+from tidegate.gateway.relay.rejections import reject
+from tidegate.wire import apis
+from tidegate.wire.errors import ApiError
+
+Handler = Callable[[HttpRequest], Reply | Job]
+_STORED = re.compile(
+    rb"(?:GET|DELETE) /v1/responses/([\w-]+)(?:/input_items)?|POST /v1/responses/([\w-]+)/cancel"
+)
+
+
+def public_routes(health: Health, metrics: MetricsEndpoint) -> dict[bytes, Handler]:
+    return {
+        b"/health": health.alive,
+        b"/healthz": health.alive,
+        b"/ready": health.ready,
+        b"/readyz": health.ready,
+        b"/metrics": metrics.page,
+    }
+
+
+def admin_routes(admin: Admin, status: StatusPage) -> dict[bytes, dict[bytes, Handler]]:
+    return {
+        b"/status.json": {b"GET": status.figures},
+        b"/admin/reload": {b"POST": admin.reload},
+        b"/admin/engines": {
+            b"GET": admin.list_engines,
+            b"POST": admin.add_engine,
+            b"DELETE": admin.remove_engine,
+        },
+        b"/admin/engines/drain": {b"POST": admin.drain_engine},
+        b"/admin/engines/resume": {b"POST": admin.resume_engine},
+    }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Router:
+    """Checks each request's key, and hands the request to its route."""
+
+    keyring: Keyring
+    intake: Intake
+    direct: Direct
+    models: Handler
+    status_page: Handler
+    public: dict[bytes, Handler]
+    admin: dict[bytes, dict[bytes, Handler]]
+    tasks: Tasks
+    counters: Counters
+
+    def handle(self, sink: Sink, http: HttpRequest) -> None:
+        if http.error is not None:
+            return self._reject(sink, http, http.error)
+        api = apis.QUEUED.get(http.path)
+        try:
+            if api is not None and http.method == b"POST":
+                self.intake.take_in(sink, http, api, self.keyring.identify(http.headers, http.address))
+            elif isinstance(answer := self._answer(http), Reply):
+                sink.reply(answer)
+            else:
+                self.tasks.respond(sink, http, answer, partial(self._reject, sink, http))
+        except Exception as error:
+            self._reject(sink, http, error)
+
+    def _answer(self, http: HttpRequest) -> Reply | Job:
+        """For every route that skips the queue. An operator's requests are never refused for load."""
+        method, path = b"GET" if http.method == b"HEAD" else http.method, http.path
+        if method == b"GET" and path in self.public:
+            return self.public[path](http)
+        if method == b"GET" and path == b"/status":  # it checks the key itself, to ask a browser for it
+            return self.status_page(http)
+        if path in self.admin:
+            self.keyring.check_admin(http.headers, changes=method != b"GET")
+            if method not in self.admin[path]:
+                raise _wrong_method(http)
+            return self.admin[path][method](http)
+        caller = self.keyring.identify(http.headers, http.address)
+        if method == b"GET" and (path == b"/v1/models" or path.startswith(b"/v1/models/")):
+            return self.models(http)
+        if (api := apis.DIRECT.get((method, path))) is not None:
+            self.tasks.require_room()
+            return self.direct.ask_any_engine(http, api)
+        if stored := _STORED.fullmatch(b"%b %b" % (method, path)):
+            self.tasks.require_room()
+            return self.direct.ask_for_stored(http, (stored[1] or stored[2]).decode(), caller)
+        if path in apis.QUEUED or path in self.public or (b"POST", path) in apis.DIRECT:
+            raise _wrong_method(http)
+        raise ApiError(404, f"There is no route {header_text(path)}.")
+
+    def _reject(self, sink: Sink, http: HttpRequest, error: BaseException) -> None:
+        is_probe = http.path in self.public  # a balancer's failed checks are no traffic to count
+        reject(sink, http, None if is_probe else self.counters, error)
+
+
+def _wrong_method(http: HttpRequest) -> ApiError:
+    return ApiError(405, f"{header_text(http.path)} does not take {http.method.decode()}.")

@@ -1,0 +1,202 @@
+"""One client's connection: it answers requests in turn, and passes backpressure on both ways."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import cast
+
+from tidegate.gateway.http.limits import ByteBudget, InputLimits
+from tidegate.gateway.http.messages import STATUS_LINES, HttpRequest, Reply, Responder, Sink
+from tidegate.gateway.http.request_parser import RequestParser
+from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES, RunQueue
+from tidegate.wire.errors import ApiError
+
+MAX_PIPELINED = 8
+LINGER_S = 5.0  # a client that is still sending would miss our error if we closed at once
+LAST_CHUNK = b"0\r\n\r\n"
+
+
+@dataclass(slots=True, kw_only=True)
+class HttpServer:
+    """Owns the open client connections, and holds what they share."""
+
+    handle: Callable[[Sink, HttpRequest], None]  # it answers unreadable requests too, and never raises
+    check_upload: Callable[[dict[bytes, bytes]], None]
+    limits: InputLimits
+    budget: ByteBudget
+    run_queue: RunQueue
+    rationed: RunQueue  # for work on large bodies
+    keeps_alive: bool = True
+    connections: set[ClientConnection] = field(default_factory=set)
+
+
+class ClientConnection(asyncio.Protocol):
+    """Owns one socket, its parser and its unsent bytes. It is the sink of one answer at a time."""
+
+    def __init__(self, server: HttpServer) -> None:
+        self._server, self._add_step = server, server.run_queue.add
+        self.responder: Responder | None = None
+        self.deadline_s = math.inf
+        self._answering = self._is_full = self._head_only = False
+        self._keep_alive = self._chunked = True
+        self._unsent = b""
+
+    @property
+    def owes_answer(self) -> bool:
+        return self._answering or self._parser.is_midway or self.transport.get_write_buffer_size() > 0
+
+    # The transport calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        server, self.transport = self._server, cast(asyncio.Transport, transport)
+        self._parser = RequestParser(server, str((transport.get_extra_info("peername") or ("unknown",))[0]))
+        server.connections.add(self)
+        self.deadline_s = monotonic() + server.limits.client_timeout_s
+        if len(server.connections) > server.limits.max_connections:
+            message = f"The limit of {server.limits.max_connections} connections is reached."
+            self._reject(ApiError(503, message, reason="queue_full", retry_after_s=1))
+
+    def data_received(self, data: bytes) -> None:
+        parser = self._parser
+        parser.feed(data)
+        if parser.wants_continue and not (self._answering or parser.requests):
+            parser.wants_continue = False
+            self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if len(parser.body) > SMALL_BODY_BYTES:
+            self.transport.pause_reading()
+            if not self._answering:  # else stay paused: bodies that pile up behind an answer are not counted
+                self._server.rationed.add(self._resume)
+        if self._answering or len(parser.requests) > 1:
+            self._next_request()  # at once, as it may have to pause reading
+        else:
+            self._add_step(self._next_request)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._parser.stop()
+        self._parser.requests.clear()
+        responder, self.responder = self.responder, None
+        if responder is not None:
+            responder.on_client_left()
+
+    def pause_writing(self) -> None:
+        self._is_full, self.deadline_s = True, monotonic() + self._server.limits.client_timeout_s
+        if self.responder is not None:
+            self.responder.on_client_full(True)
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        if self.responder is not None:
+            self.deadline_s = math.inf
+            self.responder.on_client_full(False)
+        if self._parser.requests and not self._answering:
+            self._resume()
+
+    # The sweep and the shutdown call these.
+
+    def on_deadline(self) -> None:
+        if self._parser.is_midway and not self._is_full:
+            seconds = self._server.limits.client_timeout_s
+            self._reject(ApiError(408, f"The request did not arrive within {seconds:g} s."))
+        else:
+            self.transport.abort()
+
+    def close_with(self, error: ApiError) -> None:
+        """Whatever is still owed an answer gets this one."""
+        if self.responder is not None:
+            self.responder.on_error(error)
+        elif self._parser.is_midway:
+            self._reject(error)
+        self._add_step(self.transport.close)
+
+    # Responders call these.
+
+    def reply(self, reply: Reply) -> None:
+        status, body, headers = reply
+        head = b"%bcontent-length: %d\r\n\r\n" % (self._head(status, headers), len(body))
+        self._finish(head if self._head_only else head + body)
+
+    def start_stream(self, status: int, headers: bytes, data: bytes) -> None:
+        framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        self._send(self._head(status, headers) + framing + b"\r\n")
+        self.write(data)
+
+    def write(self, data: bytes) -> None:
+        if data:
+            self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def end_stream(self, data: bytes) -> None:
+        self.write(data)
+        self._finish(LAST_CHUNK if self._chunked else b"")
+
+    def abort(self) -> None:
+        self.responder = None
+        self.transport.abort()
+
+    # Inside.
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        if not self._server.keeps_alive:
+            self._keep_alive = False
+        line = STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        return line + headers if self._keep_alive else line + headers + b"connection: close\r\n"
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += data
+        if len(self._unsent) > SMALL_BODY_BYTES:
+            self._flush()  # at once, so that backpressure is not late
+        else:
+            self._add_step(self._flush)
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
+
+    def _finish(self, last_bytes: bytes) -> None:
+        self.responder, self._answering, parser = None, False, self._parser
+        if self.transport.is_closing():
+            return
+        self.deadline_s = monotonic() + self._server.limits.client_timeout_s
+        self._send(last_bytes)
+        if self._keep_alive:
+            if parser.requests or parser.is_midway:
+                asyncio.get_running_loop().call_soon(self._resume)
+            return
+        self._flush()
+        if parser.has_stopped and self.transport.can_write_eof():
+            self.deadline_s = monotonic() + LINGER_S
+            parser.requests.clear()
+            self.transport.write_eof()
+        else:
+            self.transport.close()
+
+    def _next_request(self) -> None:
+        requests = self._parser.requests
+        if not requests or self.transport.is_closing():
+            return
+        if self._answering or self._is_full:
+            if len(requests) >= MAX_PIPELINED or self._parser.has_stopped:
+                self.transport.pause_reading()
+            return
+        http = requests.popleft()
+        self._answering, self.deadline_s = True, math.inf
+        self._keep_alive, self._chunked, self._head_only = (
+            http.keep_alive,
+            http.takes_chunks,
+            http.method == b"HEAD",
+        )
+        self._server.handle(self, http)
+
+    def _resume(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self._next_request()
+
+    def _reject(self, error: ApiError) -> None:
+        self._parser.fail(error)
+        self._next_request()

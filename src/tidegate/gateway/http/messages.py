@@ -1,0 +1,96 @@
+"""HTTP messages between the connection and the handlers."""
+
+import re
+import secrets
+from http import HTTPStatus
+from itertools import count
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from tidegate.wire.apis import CHAT, Api
+from tidegate.wire.errors import ApiError
+
+JSON_TYPE = b"content-type: application/json\r\n"
+STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s.value, s.phrase.encode()) for s in HTTPStatus}
+HOP_BY_HOP = frozenset(
+    b"connection keep-alive content-length transfer-encoding te trailer upgrade proxy-connection".split()
+)
+_is_plain_id = re.compile(rb"[!-~]{1,128}").fullmatch
+_ID_PREFIX = secrets.token_hex(8)
+_serial = count(10**8)
+
+
+class HttpRequest(Struct):
+    method: bytes
+    target: bytes  # with its query
+    path: bytes
+    headers: dict[bytes, bytes]  # names in lower case
+    body: bytes | bytearray
+    address: str
+    keep_alive: bool
+    takes_chunks: bool
+    error: ApiError | None = None  # why it could not be read
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    headers: bytes = JSON_TYPE  # whole lines
+
+
+class Responder(Protocol):
+    """Whatever owes a client its answer."""
+
+    def on_client_left(self) -> None: ...
+
+    def on_client_full(self, full: bool) -> None: ...
+
+    def on_error(self, error: ApiError) -> None:
+        """End the answer with this error, as far as it has come."""
+
+
+class Sink(Protocol):
+    """Where one answer goes: whole with `reply`, or in pieces from `start_stream` to `end_stream`."""
+
+    responder: Responder | None  # the sink clears it when the answer ends
+
+    def reply(self, reply: Reply) -> None: ...
+
+    def start_stream(self, status: int, headers: bytes, data: bytes) -> None: ...
+
+    def write(self, data: bytes) -> None: ...
+
+    def end_stream(self, data: bytes) -> None: ...
+
+    def abort(self) -> None:
+        """Break the answer off, so that the client can tell that it is not whole."""
+
+
+def request_id(http: HttpRequest) -> str:
+    """The client's own, or else a new one."""
+    given = http.headers.get(b"x-request-id")
+    return given.decode() if given and _is_plain_id(given) else f"{_ID_PREFIX}{next(_serial)}"
+
+
+def json_reply(value: Any, status: int = 200) -> Reply:
+    return Reply(status, msgspec.json.encode(value))
+
+
+def error_reply(error: ApiError, api: Api = CHAT, headers: bytes = b"") -> Reply:
+    return Reply(
+        error.status, api.error_body(error), JSON_TYPE + text_header_lines(error.headers()) + headers
+    )
+
+
+def text_header_lines(headers: dict[str, str]) -> bytes:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
+
+
+def header_lines(headers: dict[bytes, bytes], dropped: frozenset[bytes]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
+
+
+def header_text(value: bytes, limit: int = 128) -> str:
+    return value[:limit].decode(errors="replace")

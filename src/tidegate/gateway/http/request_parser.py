@@ -1,0 +1,163 @@
+"""Turns one client's bytes into requests. llhttp parses, and this applies the limits on input."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+import httptools
+
+from tidegate.gateway.http.limits import ByteBudget, InputLimits
+from tidegate.gateway.http.messages import HttpRequest, header_lines
+from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES
+from tidegate.wire.errors import ApiError
+
+
+class InputRules(Protocol):
+    """It is read anew for each request, so that a reload reaches open connections."""
+
+    limits: InputLimits
+    budget: ByteBudget
+
+    @property
+    def check_upload(self) -> Callable[[dict[bytes, bytes]], None]:
+        """It raises for headers that allow no large body."""
+
+
+class RequestParser:
+    """Owns the request that is being received, and those that are whole and not yet answered."""
+
+    def __init__(self, rules: InputRules, address: str) -> None:
+        self.requests: deque[HttpRequest] = deque()  # whole, or the last one with an error
+        self.is_midway = False
+        self.wants_continue = False
+        self.body: bytes | bytearray = b""
+        self._rules, self._address = rules, address
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._in_head = False
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._head_bytes = self._wire_bytes = 0
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._parser is None
+
+    def feed(self, data: bytes) -> None:
+        received_bytes = len(data)
+        while self._parser is not None:
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade(self._parser) + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                cause = error.__context__
+                self.fail(cause if isinstance(cause, ApiError) else ApiError(400, f"Invalid HTTP: {error}."))
+        if self.is_midway:
+            self._meter(received_bytes)
+
+    def fail(self, error: ApiError) -> None:
+        """Read no further. The error is answered after the requests that came before it."""
+        self.stop()
+        path = self._target.partition(b"?")[0]
+        self.requests.append(
+            HttpRequest(b"", b"", path, self._headers, b"", self._address, False, True, error)
+        )
+
+    def stop(self) -> None:
+        self._parser, self.is_midway, self.wants_continue = None, False, False
+        self._take_body()
+
+    # The parser calls these.
+
+    def on_message_begin(self) -> None:
+        self.is_midway = self._in_head = True
+        self._target, self._headers = b"", {}
+        self._head_bytes = self._wire_bytes = 0
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._in_head:  # trailers are dropped
+            self._head_bytes += len(name) + len(value) + 4
+            name, headers = name.lower(), self._headers
+            headers[name] = headers[name] + b", " + value if name in headers else value
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        self._in_head = False
+        limits, headers = self._rules.limits, self._headers
+        if self._head_bytes + len(self._target) > limits.max_header_bytes:
+            raise _head_too_large(limits.max_header_bytes)
+        if b"transfer-encoding" in headers:
+            coding = headers[b"transfer-encoding"].strip().lower()
+            if coding != b"chunked" or self._parser.get_http_version() != "1.1":
+                raise ApiError(400, "The only transfer encoding that is accepted is HTTP/1.1's `chunked`.")
+            self._rules.check_upload(headers)
+        elif (length := int(headers.get(b"content-length", 0))) > limits.max_body_bytes:
+            raise _body_too_large(limits.max_body_bytes)
+        elif length > SMALL_BODY_BYTES:
+            self._rules.check_upload(headers)
+        self.wants_continue = b"expect" in headers
+
+    def on_body(self, piece: bytes) -> None:
+        rules = self._rules
+        if len(self.body) + len(piece) > rules.limits.max_body_bytes:
+            raise _body_too_large(rules.limits.max_body_bytes)
+        if not self.body:
+            self.body = piece
+        elif isinstance(self.body, bytearray):
+            self.body += piece
+        else:
+            self.body = bytearray(self.body) + piece
+        rules.budget.take(len(piece))
+
+    def on_message_complete(self) -> None:
+        parser, target = self._parser, self._target
+        assert parser is not None
+        if parser.should_upgrade():
+            return
+        self.is_midway = self.wants_continue = False
+        method, path, body = parser.get_method(), target.partition(b"?")[0], self._take_body()
+        takes_chunks = parser.get_http_version() == "1.1"
+        keep_alive = takes_chunks and parser.should_keep_alive()
+        self.requests.append(
+            HttpRequest(method, target, path, self._headers, body, self._address, keep_alive, takes_chunks)
+        )
+
+    # Inside.
+
+    def _meter(self, received_bytes: int) -> None:
+        """Bound what an unfinished request holds, inside the parser too."""
+        limits = self._rules.limits
+        if not self.requests:  # otherwise most of these bytes belong to an earlier request
+            self._wire_bytes += received_bytes
+        if self._in_head and self._wire_bytes > limits.max_header_bytes:
+            self.fail(_head_too_large(limits.max_header_bytes))
+        elif self._wire_bytes > 2 * limits.max_body_bytes + 2 * limits.max_header_bytes:
+            self.fail(_body_too_large(limits.max_body_bytes))
+        elif len(self.body) > SMALL_BODY_BYTES and (refusal := self._rules.budget.refusal()) is not None:
+            self.fail(refusal)
+
+    def _take_body(self) -> bytes | bytearray:
+        body, self.body = self.body, b""
+        self._rules.budget.give_back(len(body))
+        return body
+
+    def _without_upgrade(self, parser: httptools.HttpRequestParser) -> bytes:
+        """Some clients offer HTTP/2 with every request, and llhttp stops there. Read it again without."""
+        method, version = parser.get_method(), parser.get_http_version().encode()
+        self._parser = httptools.HttpRequestParser(self)
+        if method == b"CONNECT":
+            self.fail(ApiError(405, "CONNECT is not supported."))
+        headers = header_lines(self._headers, frozenset([b"upgrade"]))
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, headers)
+
+
+def _head_too_large(limit: int) -> ApiError:
+    return ApiError(431, f"The request's headers exceed the limit of {limit} bytes.")
+
+
+def _body_too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The request's body exceeds the limit of {limit} bytes.")

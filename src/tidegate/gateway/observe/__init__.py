@@ -1,0 +1,1 @@
+"""What is counted and logged when a request ends."""

@@ -1,0 +1,117 @@
+"""Plain counters, updated once a request. The metrics page reads them when it is asked."""
+
+import logging
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass
+
+from tidegate.config.serve import ServeConfig
+from tidegate.core.types.outcomes import Outcome, Reason
+from tidegate.gateway.http.messages import HttpRequest
+from tidegate.gateway.observe.request_logs import Ended, RequestLogs
+from tidegate.wire.errors import ApiError
+
+log = logging.getLogger("tidegate")
+BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0)
+MAX_UNCONFIGURED_TENANTS = 64  # clients choose these names
+OTHER_TENANTS = "(other)"
+WARNING_EVERY_S = 10.0
+_BY_RULE = frozenset((Reason.TENANT_CONCURRENCY, Reason.TENANT_TOKENS, Reason.NO_BUCKET, Reason.DRAINING))
+
+
+class Histogram:
+    """Owns a count for each of `BOUNDS_S`, and one for all that is longer."""
+
+    __slots__ = ("counts", "sum_s")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS_S) + 1)
+        self.sum_s = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS_S, seconds)] += 1
+        self.sum_s += seconds
+
+
+@dataclass(slots=True)
+class Totals:
+    requests: int = 0
+    refused: int = 0
+    good_requests: int = 0
+    good_tokens: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    # Kept for models only.
+    refused_by_rule: int = 0  # more engines would not have helped
+    abandoned: int = 0  # their clients left while they waited
+
+
+class Counters:
+    """Owns the totals by tenant, model and reason, the histograms, and the logs."""
+
+    def __init__(self, config: ServeConfig) -> None:
+        self.logs = RequestLogs(config)
+        self.refusals: Counter[str] = Counter()
+        self.invalid_requests = 0
+        self.queue_wait, self.first_token, self.token_gap = Histogram(), Histogram(), Histogram()
+        self.by_tenant: dict[str, Totals] = {}
+        self.by_model: dict[str, Totals] = {}
+        self._warned: Counter[str] = Counter()
+        self._warned_s = -WARNING_EVERY_S
+        self.configure(config)
+
+    def configure(self, config: ServeConfig) -> None:
+        for name in config.tenants:
+            self.by_tenant.setdefault(name, Totals())
+        self._max_tenants = len(config.tenants) + MAX_UNCONFIGURED_TENANTS
+
+    def on_rejected(self, request_id: str, http: HttpRequest, error: ApiError) -> None:
+        if error.reason is None:
+            self.invalid_requests += 1
+        else:
+            self.refusals[error.reason] += 1
+        self.logs.on_rejected(request_id, http, error)
+
+    def on_end(self, ended: Ended) -> None:
+        self.logs.on_end(ended)
+        receipt, model, tenant = ended.receipt, ended.receipt.arrival.model, ended.receipt.arrival.tenant.name
+        in_time = receipt.in_time
+        of_model = self.by_model.get(model) or self.by_model.setdefault(model, Totals())
+        for totals in (self.by_tenant.get(tenant) or self._new_tenant(tenant), of_model):
+            totals.requests += 1
+            if receipt.refusal is not None:
+                totals.refused += 1
+            elif receipt.started_s is not None:
+                totals.prompt_tokens += receipt.prompt_tokens
+                totals.output_tokens += receipt.output_tokens
+            if in_time:
+                totals.good_requests += 1
+                totals.good_tokens += receipt.prompt_tokens + receipt.output_tokens
+        if receipt.refusal is not None:
+            self.refusals[receipt.refusal.reason] += 1
+            if receipt.refusal.reason in _BY_RULE:
+                of_model.refused_by_rule += 1
+        elif receipt.started_s is not None:
+            self.queue_wait.add(receipt.started_s)
+        elif receipt.outcome is Outcome.CANCELLED:
+            of_model.abandoned += 1
+        if receipt.first_token_s is not None:
+            self.first_token.add(receipt.first_token_s)
+            if (gaps := receipt.output_tokens / receipt.sequences - 1) >= 1:
+                self.token_gap.add((receipt.end_s - receipt.first_token_s) / gaps)
+
+    def flush(self, now: float) -> None:
+        for writer in self.logs.writers:
+            writer.flush()
+        if now - self._warned_s >= WARNING_EVERY_S and (new := self.refusals - self._warned):
+            log.warning("Refused requests: %s.", ", ".join(f"{n} for {reason}" for reason, n in new.items()))
+            self._warned, self._warned_s = self.refusals.copy(), now
+
+    def close(self) -> None:
+        for writer in self.logs.writers:
+            writer.close()
+
+    def _new_tenant(self, name: str) -> Totals:
+        return self.by_tenant.setdefault(
+            name if len(self.by_tenant) < self._max_tenants else OTHER_TENANTS, Totals()
+        )

@@ -1,0 +1,134 @@
+"""The two logs with a line a request: one for people, and one that `simulate` and `replay` read."""
+
+import hashlib
+import os
+import secrets
+import sys
+import time
+
+from msgspec import Struct
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import ServeConfig
+from tidegate.core.types.model import PRIOR_TOKENS_PER_BYTE
+from tidegate.core.types.receipt import Receipt
+from tidegate.gateway.http.messages import HttpRequest, header_text
+from tidegate.gateway.observe.line_writer import LineWriter
+from tidegate.wire.errors import ApiError
+from tidegate.wire.request_log import RequestRecord
+
+
+class Ended(Struct, gc=False):
+    """A request that has ended: the core's receipt, and what only the relay knows."""
+
+    receipt: Receipt
+    http: HttpRequest
+    status: int  # 0 if its client left before any answer
+    engine: str | None
+
+
+class AccessRecord(Struct, omit_defaults=True, gc=False):
+    time: float
+    id: str
+    path: str
+    status: int
+    outcome: str | None
+    reason: str | None = None
+    tenant: str | None = None
+    model: str | None = None
+    priority: int | None = None
+    engine: str | None = None
+    why: str | None = None
+    wait_ms: int | None = None
+    first_token_ms: int | None = None
+    total_ms: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    traceparent: str | None = None
+
+
+class RequestLogs:
+    """Owns the writers of both logs, and the key that disguises prefix hashes."""
+
+    def __init__(self, config: ServeConfig) -> None:
+        wants_access = config.access_log and config.log_level in ("debug", "info")
+        self._trace = LineWriter(_open(config.request_log)) if config.request_log else None
+        self._access = LineWriter(os.dup(sys.stdout.fileno())) if wants_access else None
+        self.writers = [writer for writer in (self._access, self._trace) if writer is not None]
+        self._hash_key = secrets.token_bytes(16)  # without it, a guessed prompt could be confirmed
+
+    def on_rejected(self, request_id: str, http: HttpRequest, error: ApiError) -> None:
+        if self._access is not None:
+            outcome = "refused" if error.reason else "invalid"
+            record = AccessRecord(
+                time.time(), request_id, header_text(http.path), error.status, outcome, error.reason
+            )
+            record.traceparent = header_text(http.headers.get(b"traceparent", b"")) or None
+            self._access.records.append(record)
+
+    def on_end(self, ended: Ended) -> None:
+        if self._access is not None:
+            self._access.records.append(_access_record(ended))
+        if self._trace is not None:
+            self._trace.records.append(self._request_record(ended))
+
+    def _request_record(self, ended: Ended) -> RequestRecord:
+        receipt, arrival = ended.receipt, ended.receipt.arrival
+        return RequestRecord(
+            arrival_s=time.time() - receipt.end_s,
+            model=arrival.model,
+            tenant=arrival.tenant.name,
+            priority=arrival.priority,
+            batch=arrival.batch,
+            stream=arrival.stream,
+            sequences=receipt.sequences,
+            prompt_tokens=receipt.prompt_tokens or max(1, round(arrival.body_bytes * PRIOR_TOKENS_PER_BYTE)),
+            cached_tokens=receipt.cached_tokens,
+            output_tokens=receipt.output_tokens,
+            max_output_tokens=arrival.max_output_tokens,
+            outcome=receipt.outcome,
+            reason=receipt.refusal.reason if receipt.refusal else None,
+            engine=ended.engine,
+            wait_s=receipt.wait_s,
+            first_token_s=receipt.first_token_s,
+            end_s=receipt.end_s,
+            ttft_target_s=arrival.ttft_target_s,
+            tpot_target_s=arrival.tpot_target_s,
+            block_tokens=receipt.block_share * receipt.prompt_tokens,
+            blocks=[self._keyed(block) for block in receipt.blocks],
+        )
+
+    def _keyed(self, block: int) -> int:
+        """48 bits, which every JSON reader keeps exact."""
+        return int.from_bytes(hashlib.blake2b(block.to_bytes(8), key=self._hash_key, digest_size=6).digest())
+
+
+def _access_record(ended: Ended) -> AccessRecord:
+    receipt, arrival = ended.receipt, ended.receipt.arrival
+    trace = ended.http.headers.get(b"traceparent")
+    return AccessRecord(
+        time.time(),
+        arrival.id,
+        ended.http.path.decode(),
+        ended.status,
+        receipt.outcome,
+        receipt.refusal.reason if receipt.refusal else None,
+        arrival.tenant.name,
+        arrival.model,
+        arrival.priority,
+        ended.engine,
+        receipt.placement_reason,
+        int(receipt.wait_s * 1000),
+        None if receipt.first_token_s is None else int(receipt.first_token_s * 1000),
+        int(receipt.end_s * 1000),
+        receipt.prompt_tokens,
+        receipt.output_tokens,
+        header_text(trace) if trace else None,
+    )
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+    except OSError as error:
+        raise ConfigError(f"request_log: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,88 @@
+"""Describes a request to the core, from its key, its headers and the top-level fields of its body."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import structs
+
+from tidegate.config.serve import ServeConfig
+from tidegate.config.terms import terms_for
+from tidegate.core.types.request import Arrival
+from tidegate.gateway.http.messages import HttpRequest, header_text, request_id
+from tidegate.gateway.relay.keys import Caller, Headers
+from tidegate.wire.apis import Api
+from tidegate.wire.body import Fields
+from tidegate.wire.errors import ApiError
+
+_OPTIONAL_HEADERS = frozenset(
+    b"x-session-id x-sgl-routing-key x-tidegate-class x-tidegate-ttft-slo-ms x-tidegate-tpot-slo-ms "
+    b"x-sgl-ttft-slo-ms x-sgl-tps-slo".split()
+)
+
+
+class Inbound(NamedTuple):
+    """A request whose sender is known, and whose body is yet to be read."""
+
+    http: HttpRequest
+    api: Api
+    caller: Caller
+    time_s: float
+
+
+def describe(
+    inbound: Inbound, fields: Fields, model: str, pinned_engine: str | None, config: ServeConfig
+) -> Arrival:
+    http, api, caller, time_s = inbound
+    priority, batch, ttft_target_s, tpot_target_s = terms_for(
+        config, caller.config, model, fields.priority or 0
+    )
+    arrival = Arrival(
+        id=request_id(http),
+        time_s=time_s,
+        model=model,
+        tenant=caller.tenant,
+        user=header_text(http.headers.get(caller.user_header, b"")) if caller.user_header else "",
+        priority=priority,
+        batch=batch,
+        sequences=(api.generates and fields.n) or 1,
+        body_bytes=len(http.body),
+        stream=api.generates and (api.streams_by_default if fields.stream is None else fields.stream),
+        max_output_tokens=fields.output_limit if api.generates else 0,
+        ttft_target_s=ttft_target_s,
+        tpot_target_s=tpot_target_s,
+        pinned_engine=pinned_engine,
+    )
+    return arrival if _OPTIONAL_HEADERS.isdisjoint(http.headers) else _amended(arrival, http.headers, caller)
+
+
+def _amended(arrival: Arrival, headers: Headers, caller: Caller) -> Arrival:
+    session = headers.get(b"x-session-id") or headers.get(b"x-sgl-routing-key")
+    traffic_class = headers.get(b"x-tidegate-class", b"interactive").strip().lower()
+    if traffic_class not in (b"batch", b"interactive"):
+        raise ApiError(400, "`x-tidegate-class` must be `batch` or `interactive`.")
+    ttft_ms = _positive(headers, b"x-tidegate-ttft-slo-ms") or _positive(headers, b"x-sgl-ttft-slo-ms")
+    tpot_ms = _positive(headers, b"x-tidegate-tpot-slo-ms")
+    tokens_per_s = _positive(headers, b"x-sgl-tps-slo")
+    tpot_s = tpot_ms / 1000 if tpot_ms else tokens_per_s and 1 / tokens_per_s
+    if tpot_s and caller.has_own_key:
+        # A tight gap slows the intake of everyone on the engine, so a key's own cannot be tightened.
+        tpot_s = max(tpot_s, arrival.tpot_target_s or 0)
+    return structs.replace(
+        arrival,
+        session=session.decode(errors="replace") if session else None,
+        batch=arrival.batch or traffic_class == b"batch",
+        ttft_target_s=ttft_ms / 1000 if ttft_ms else arrival.ttft_target_s,
+        tpot_target_s=tpot_s or arrival.tpot_target_s,
+    )
+
+
+def _positive(headers: Headers, name: bytes) -> float | None:
+    if name not in headers:
+        return None
+    try:
+        value = float(headers[name])
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ApiError(400, f"`{name.decode()}` must be a positive number.")
+    return value

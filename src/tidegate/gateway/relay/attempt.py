@@ -1,0 +1,259 @@
+"""One call to an engine: it sends the request, follows the answer, and tells its listener what it means.
+
+An answer is held back until its first good event. Until then a busy or broken engine costs the request
+nothing, and errors have the same status, streaming or not.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from time import monotonic
+from typing import Protocol
+
+from msgspec import Struct
+
+from tidegate.core.decisions import Start
+from tidegate.core.engines.state import Flight
+from tidegate.core.types.outcomes import Usage
+from tidegate.fleet.worker import Worker
+from tidegate.gateway.http.engine_connection import EngineConnection, EngineConnections
+from tidegate.gateway.http.messages import HOP_BY_HOP, Reply, header_lines
+from tidegate.gateway.relay.outgoing import INCLUDE_USAGE, Changes, Outgoing
+from tidegate.wire.answers import read_answer
+from tidegate.wire.errors import ApiError
+from tidegate.wire.streams import EventStream, EventTooLarge
+
+MAX_HELD_BYTES = 4 * 2**20  # a longer answer is passed on unread
+OPENING_HELD_S = 0.5  # a bare opening event waits this long for a token, or an error, to follow
+BUSY_STATUSES = (429, 503)
+_DROPPED = HOP_BY_HOP | {b"x-request-id", b"x-tidegate-engine", b"server"}
+
+
+class Fault(Enum):
+    """Whose fault a failure is."""
+
+    BUSY_ENGINE = auto()
+    BROKEN_ENGINE = auto()
+    REQUEST = auto()
+
+    @classmethod
+    def of_status(cls, status: int) -> "Fault":
+        if status in BUSY_STATUSES:
+            return cls.BUSY_ENGINE
+        return cls.BROKEN_ENGINE if status >= 500 else cls.REQUEST
+
+
+class Failure(Struct):
+    flight: Flight
+    fault: Fault
+    error: Reply | ApiError | None  # the engine's own answer, or our words; None if `last_events` tell it
+    last_events: bytes = b""
+
+
+class Listener(Protocol):
+    """An attempt ends with one call of `on_whole_answer`, `on_stream_end` or `on_failure`."""
+
+    def on_whole_answer(self, reply: Reply, answer_id: object) -> None: ...
+
+    def on_stream_begin(self, status: int, headers: bytes, data: bytes, answer_id: object) -> None: ...
+
+    def on_stream_data(self, data: bytes, tokens: int, now: float) -> None: ...
+
+    def on_stream_end(self, data: bytes) -> None: ...
+
+    def on_failure(self, failure: Failure) -> None: ...
+
+
+@dataclass(slots=True)
+class Engines:
+    """How attempts reach engines."""
+
+    workers: Mapping[str, Worker]
+    connections: EngineConnections
+    suspect: Callable[[Worker], None]  # brings its next health check forward
+    connect_timeout_s: float
+
+
+class Phase(Enum):
+    HOLDING = auto()  # the listener has been given nothing
+    RELAYING = auto()
+
+
+HOLDING, RELAYING = Phase
+
+
+class Attempt:
+    """Owns one connection to an engine, and what is held back of the answer. A retry gets a new one."""
+
+    __slots__ = (
+        "_api",
+        "_connection",
+        "_engines",
+        "_headers",
+        "_held",
+        "_hides_usage",
+        "_listener",
+        "_opening_timer",
+        "_phase",
+        "_start",
+        "_status",
+        "_stream",
+        "_whole_usage",
+        "worker",
+    )
+
+    def __init__(
+        self, engines: Engines, start: Start, request: Outgoing, pairing: Changes, listener: Listener
+    ) -> None:
+        self._engines, self._start, self._api, self._listener = engines, start, request.api, listener
+        self._phase, self._status, self._headers, self._held = HOLDING, 0, b"", bytearray()
+        self._stream: EventStream | None = None  # None for an answer that is one body
+        self._whole_usage: Usage | None = None
+        self._opening_timer: asyncio.TimerHandle | None = None
+        worker = self.worker = engines.workers[start.flight.engine.name]
+        changes = request.changes_for(worker.dialect, start.ticket.model.card) | pairing
+        self._hides_usage = changes.get("stream_options") is INCLUDE_USAGE
+        self._connection: EngineConnection | None = engines.connections.send(
+            worker,
+            request.message_for(worker, changes),
+            self,
+            engines.connect_timeout_s,
+            start.first_output_timeout_s(start.flight),
+        )
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._whole_usage if self._stream is None else self._stream.usage
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self._stream is not None
+
+    @property
+    def has_closing_event(self) -> bool:
+        return self._stream is not None and self._stream.has_ended
+
+    def pause(self, paused: bool) -> None:
+        if self._connection is not None:
+            self._connection.pause(paused)
+            self._connection.deadline_s = monotonic() + self._start.timeouts.idle_s
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        if self._opening_timer is not None:
+            self._opening_timer.cancel()
+        self._connection = self._opening_timer = None
+
+    # The connection calls these.
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self._status, self._headers = status, header_lines(headers, _DROPPED)
+        kind = headers.get(b"content-type", b"")
+        if status == 200 and kind.startswith((b"text/event-stream", b"application/x-ndjson")):
+            self._stream = EventStream(self._api, kind.startswith(b"application"), self._hides_usage)
+
+    def on_data(self, data: bytes, complete: bool) -> None:
+        stream, connection, now = self._stream, self._connection, monotonic()
+        assert connection is not None
+        if complete:
+            self._connection = None  # it has gone back to the idle ones, and is no longer ours to close
+        if stream is None:
+            if not complete:
+                connection.deadline_s = now + self._start.timeouts.idle_s
+            return self._on_body(data, complete, now)
+        try:
+            events = stream.feed(data)
+        except EventTooLarge:
+            return self.on_broken("sent an event without end")
+        tokens = stream.tokens
+        if complete:
+            events += stream.flush()
+        elif stream.started:
+            connection.deadline_s = now + self._start.timeouts.idle_s
+        if self._phase is HOLDING:
+            if not self._hold_events(stream, events, complete):
+                return None
+            events = b""
+        self._listener.on_stream_data(events, tokens, now)
+        if complete or stream.error:
+            self._end_events(stream)
+        return None
+
+    def on_broken(self, cause: str) -> None:
+        if self._phase is RELAYING and self.has_closing_event:
+            return self._listener.on_stream_end(b"")
+        self._engines.suspect(self.worker)
+        return self._fail(ApiError(502, f"The engine {cause}."))
+
+    def on_timeout(self) -> None:
+        start, stream = self._start, self._stream
+        if stream.started if stream else self._held or self._phase is RELAYING:
+            cause = f"was silent for {start.timeouts.idle_s:g} s in the middle of its answer"
+        else:
+            awaited = "first token" if start.flight.streams else "answer"
+            cause = f"sent no {awaited} within {start.first_output_timeout_s(start.flight):g} s"
+        self._fail(ApiError(504, f"The engine {cause}."))
+
+    # An answer that is one body.
+
+    def _on_body(self, data: bytes, complete: bool, now: float) -> None:
+        if self._phase is HOLDING and complete:
+            self._on_whole_body(bytes(self._held) + data if self._held else data)
+        elif self._phase is HOLDING:
+            self._held += data
+            if len(self._held) > MAX_HELD_BYTES:
+                self._begin_relaying()
+        elif not complete:
+            self._listener.on_stream_data(data, 0, now)
+        elif self._status < 300:
+            self._listener.on_stream_end(data)
+        else:
+            self._listener.on_failure(Failure(self._start.flight, Fault.REQUEST, None, data))
+
+    def _on_whole_body(self, body: bytes) -> None:
+        if self._status >= 300:
+            return self._fail(Reply(self._status, body, self._headers))
+        answer = read_answer(body)
+        if (status := answer.error_status()) is not None:
+            return self._fail(Reply(status, body))
+        self._whole_usage = answer.token_usage()
+        return self._listener.on_whole_answer(Reply(self._status, body, self._headers), answer.id)
+
+    # An answer that is a stream of events.
+
+    def _hold_events(self, stream: EventStream, events: bytes, complete: bool) -> bool:
+        """Take the events before the first token. Returns whether relaying has now begun."""
+        if not stream.started and stream.error is not None:
+            self._fail(Reply(*stream.error))
+        elif not stream.started and complete and not stream.is_whole:
+            self.on_broken("ended its stream without an answer")
+        else:
+            self._held += events if stream.has_data else b""
+            if stream.started or complete or len(self._held) > MAX_HELD_BYTES:
+                self._begin_relaying()
+            elif stream.has_data and self._opening_timer is None:
+                loop = asyncio.get_running_loop()
+                self._opening_timer = loop.call_later(OPENING_HELD_S, self._begin_relaying)
+        return self._phase is RELAYING
+
+    def _end_events(self, stream: EventStream) -> None:
+        if stream.error is not None:  # the engine's own error event has just been relayed
+            fault = Fault.BROKEN_ENGINE if stream.error[0] >= 500 else Fault.REQUEST
+            self._listener.on_failure(Failure(self._start.flight, fault, None))
+        elif stream.is_whole:
+            self._listener.on_stream_end(b"")
+        else:
+            self._fail(ApiError(502, "The engine ended its stream before the answer was complete."))
+
+    # Either.
+
+    def _begin_relaying(self) -> None:
+        if self._phase is HOLDING:
+            self._phase, answer_id = RELAYING, self._stream and self._stream.answer_id
+            self._listener.on_stream_begin(self._status, self._headers, bytes(self._held), answer_id)
+            self._held.clear()
+
+    def _fail(self, error: Reply | ApiError) -> None:
+        self._listener.on_failure(Failure(self._start.flight, Fault.of_status(error.status), error))

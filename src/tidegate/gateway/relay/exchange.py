@@ -1,0 +1,241 @@
+"""One request's life, from its arrival to its last byte.
+
+    MEASURING --submit--> WAITING --Start--> CALLING --first good event--> RELAYING
+                             ^------retry-------'
+
+Any state can go to ENDED, and every ending passes through `_end`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+from tidegate.core.decisions import Refuse, Start
+from tidegate.core.engines.state import Flight
+from tidegate.core.types.outcomes import COMPLETED, Outcome, Usage
+from tidegate.core.types.request import Size
+from tidegate.core.types.ticket import Ticket
+from tidegate.driver import Action, Driver
+from tidegate.gateway.http.messages import Reply, Sink, error_reply
+from tidegate.gateway.observe.counters import Counters
+from tidegate.gateway.observe.request_logs import Ended
+from tidegate.gateway.relay.attempt import Attempt, Engines, Failure, Fault
+from tidegate.gateway.relay.outgoing import Changes, Outgoing
+from tidegate.gateway.relay.pairs import PrefillAttempt
+from tidegate.gateway.relay.refusals import refusal_error
+from tidegate.gateway.relay.response_owners import ResponseOwners
+from tidegate.wire.errors import ApiError
+
+
+class State(Enum):
+    MEASURING = auto()
+    WAITING = auto()  # for the core's decision
+    CALLING = auto()  # an engine has it, and the client has been sent nothing
+    RELAYING = auto()
+    ENDED = auto()
+
+
+MEASURING, WAITING, CALLING, RELAYING, ENDED = State
+
+
+@dataclass(slots=True)
+class Relay:
+    """What every exchange needs from outside."""
+
+    driver: Driver
+    engines: Engines
+    response_owners: ResponseOwners
+    counters: Counters
+    call_soon: Callable[[Action], None]
+    refusal_status: int
+
+
+class Exchange:
+    """Owns a request's state, its ticket and its current attempt. It alone writes to the request's sink."""
+
+    __slots__ = (
+        "_attempt",
+        "_prefill",
+        "_relay",
+        "_sink",
+        "_start",
+        "_status",
+        "_ticket",
+        "request",
+        "state",
+    )
+
+    def __init__(self, relay: Relay, sink: Sink, request: Outgoing) -> None:
+        self.state, self.request = MEASURING, request
+        self._relay, self._sink, self._status = relay, sink, 0
+        self._ticket: Ticket = relay.driver.open_ticket(request.arrival, self)
+        self._start: Start | None = None
+        self._attempt: Attempt | None = None
+        self._prefill: PrefillAttempt | None = None
+        sink.responder = self
+
+    # Intake calls these.
+
+    def screen(self) -> bool:
+        """Whether its prompt is worth measuring."""
+        return self.state is MEASURING and self._relay.driver.screen(self._ticket)
+
+    def submit(self, size: Size) -> None:
+        if self.state is MEASURING:  # its client may have left meanwhile
+            self.state, self.request.prompts = WAITING, size.prompts
+            driver = self._relay.driver
+            driver.tell(driver.core.submit, self._ticket, size)
+
+    # The driver calls these.
+
+    def on_refuse(self, refuse: Refuse) -> None:
+        if self.state is not ENDED:
+            self._reply(refusal_error(refuse.refusal, self._relay.refusal_status), Outcome.REFUSED)
+
+    def on_start(self, start: Start) -> None:
+        if self.state is ENDED:
+            return
+        self.state, self._start = CALLING, start
+        if start.prefill_flight is None:
+            self._call_engine(start, {})
+        elif self._is_listed(start.prefill_flight):
+            try:
+                prefill = PrefillAttempt(self._relay.engines, start, start.prefill_flight, self.request, self)
+            except ApiError as error:
+                return self.on_error(error)
+            self._prefill = prefill
+            if prefill.pairing is not None:
+                self._call_engine(start, prefill.pairing)
+
+    # Its attempts call these.
+
+    def on_prefill_done(self, flight: Flight, pairing: Changes | None) -> None:
+        driver, start, self._prefill = self._relay.driver, self._start, None
+        driver.tell(driver.core.on_prefill_done, flight)
+        if pairing is not None and start is not None:
+            self._call_engine(start, pairing)
+
+    def on_whole_answer(self, reply: Reply, answer_id: object) -> None:
+        self._note_owner(answer_id)
+        self._reply(reply, COMPLETED)
+
+    def on_stream_begin(self, status: int, headers: bytes, data: bytes, answer_id: object) -> None:
+        driver, self.state, self._status = self._relay.driver, RELAYING, status
+        driver.tell(driver.core.on_answer_begun, self._ticket)
+        self.request.drop_body()  # there will be no other attempt
+        self._note_owner(answer_id)
+        self._sink.start_stream(status, headers + self._own_headers(), data)
+
+    def on_stream_data(self, data: bytes, tokens: int, now: float) -> None:
+        self._sink.write(data)
+        if tokens and self._start is not None:
+            self._relay.driver.on_tokens(self._start.flight, tokens, now)
+
+    def on_stream_end(self, data: bytes) -> None:
+        self._sink.end_stream(data)
+        self._end(COMPLETED)
+
+    def on_failure(self, failure: Failure) -> None:
+        """If no retry follows, the client gets the engine's error unchanged, where there is one."""
+        driver, error = self._relay.driver, failure.error
+        culprit = None if failure.fault is Fault.REQUEST else failure.flight
+        busy = failure.fault is Fault.BUSY_ENGINE
+        if self.state is ENDED:
+            return
+        if culprit is not None and driver.core.may_retry(culprit, busy):
+            self._hang_up()
+            self.state = WAITING
+            driver.tell(driver.core.retry, culprit, busy)
+        elif error is None:
+            self._sink.end_stream(failure.last_events)
+            self._end(Outcome.FAILED, culprit)
+        elif self.state is not RELAYING:
+            self._reply(error, Outcome.INVALID if culprit is None else Outcome.FAILED, culprit)
+        elif isinstance(error, Reply):
+            self._break_off(ApiError(502, f"The engine failed with status {error.status}."), failure.flight)
+        else:
+            self._break_off(error, culprit)
+
+    # The sink calls these.
+
+    def on_client_left(self) -> None:
+        # OpenAI's clients hang up at `[DONE]`, which can be before the body's last chunk.
+        self._end(COMPLETED if self._attempt and self._attempt.has_closing_event else Outcome.CANCELLED)
+
+    def on_client_full(self, full: bool) -> None:
+        if self._attempt is not None and self._start is not None:
+            self._attempt.pause(full)
+            self._relay.driver.tell(self._relay.driver.core.on_slow_reader, self._start.flight)
+
+    def on_error(self, error: ApiError) -> None:
+        """An error that is no engine's fault."""
+        if self.state is RELAYING:
+            self._break_off(error, None)
+        elif self.state is not ENDED:
+            self._reply(error, Outcome.FAILED if error.status >= 500 else Outcome.INVALID)
+
+    # Inside.
+
+    def _call_engine(self, start: Start, pairing: Changes) -> None:
+        if self._is_listed(start.flight):
+            try:
+                self._attempt = Attempt(self._relay.engines, start, self.request, pairing, self)
+            except ApiError as error:
+                self.on_error(error)
+
+    def _is_listed(self, flight: Flight) -> bool:
+        """An engine may be removed between the decision and the call. That counts as finding it busy."""
+        if flight.engine.name in self._relay.engines.workers:
+            return True
+        self.on_failure(Failure(flight, Fault.BUSY_ENGINE, ApiError(503, "The engine was removed.")))
+        return False
+
+    def _note_owner(self, answer_id: object) -> None:
+        if self.request.api.stores_answers and self._attempt is not None:
+            self._relay.response_owners.add(answer_id, self._attempt.worker.url, self.request.arrival.tenant)
+
+    def _own_headers(self) -> bytes:
+        lines = b"x-request-id: %b\r\n" % self.request.arrival.id.encode()
+        if self._attempt is not None:
+            lines += b"x-tidegate-engine: %b\r\n" % self._attempt.worker.url.encode()
+        return lines
+
+    def _reply(self, answer: Reply | ApiError, outcome: Outcome, culprit: Flight | None = None) -> None:
+        if isinstance(answer, ApiError):
+            answer = error_reply(answer, self.request.api)
+        status, body, headers = answer
+        self._status = status
+        self._sink.reply(Reply(status, body, headers + self._own_headers()))
+        self._end(outcome, culprit)
+
+    def _break_off(self, error: ApiError, culprit: Flight | None) -> None:
+        if self._attempt is not None and self._attempt.is_event_stream:
+            self._sink.end_stream(self.request.api.error_event(error))
+        else:
+            self._sink.abort()
+        self._end(Outcome.FAILED, culprit)
+
+    def _hang_up(self) -> None:
+        if self._attempt is not None:
+            self._attempt.close()
+        if self._prefill is not None:
+            self._prefill.close()
+        self._attempt = self._prefill = self._start = None
+
+    def _end(self, outcome: Outcome, culprit: Flight | None = None) -> None:
+        if self.state is ENDED:
+            return
+        attempt, self.state = self._attempt, ENDED
+        usage, engine = (attempt.usage, attempt.worker.url) if attempt else (None, None)
+        self._hang_up()
+        self._relay.call_soon(partial(self._settle, outcome, usage, culprit, engine))
+
+    def _settle(
+        self, outcome: Outcome, usage: Usage | None, culprit: Flight | None, engine: str | None
+    ) -> None:
+        relay = self._relay
+        receipt = relay.driver.finish(self._ticket, outcome, usage, culprit)
+        relay.call_soon(
+            partial(relay.counters.on_end, Ended(receipt, self.request.http, self._status, engine))
+        )

@@ -1,0 +1,116 @@
+"""From an HTTP request to a decision: read its fields, screen it, measure its prompt, submit it.
+
+Every request takes these four steps. Reading and measuring are done at once if they are cheap, in a later
+turn of the loop if the body is of middle size, and in another process if it is large or needs a tokenizer.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from time import monotonic
+
+from tidegate.config.serve import ServeConfig
+from tidegate.core.types.request import Size
+from tidegate.fleet.worker import Worker
+from tidegate.gateway.http.messages import HttpRequest, Sink
+from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES, RunQueue
+from tidegate.gateway.http.tasks import Tasks
+from tidegate.gateway.relay.arrivals import Inbound, describe
+from tidegate.gateway.relay.catalog import Catalog
+from tidegate.gateway.relay.exchange import Exchange, Relay
+from tidegate.gateway.relay.keys import Caller
+from tidegate.gateway.relay.offload import LARGE_BODY_BYTES, Offload
+from tidegate.gateway.relay.outgoing import Outgoing
+from tidegate.gateway.relay.rejections import as_api_error, reject
+from tidegate.wire.apis import Api
+from tidegate.wire.body import Fields, Spans, outline, read_fields
+from tidegate.wire.errors import ApiError
+from tidegate.wire.prompts import measure
+from tidegate.wire.token_counts import measure_body
+
+TURN_BYTES = 3 * 2**20  # of small bodies measured in one turn of the loop; any more wait for a later one
+
+
+class Intake:
+    """Makes each request's exchange. Owns the count of bytes that this turn of the loop has to measure."""
+
+    def __init__(
+        self,
+        config: ServeConfig,
+        relay: Relay,
+        catalog: Catalog,
+        workers: Mapping[str, Worker],
+        rationed: RunQueue,
+        tasks: Tasks,
+        offload: Offload,
+    ) -> None:
+        self.config = config
+        self._relay, self._catalog, self._workers = relay, catalog, workers
+        self._rationed, self._tasks, self._offload = rationed, tasks, offload
+        self._turn_bytes = 0
+
+    def take_in(self, sink: Sink, http: HttpRequest, api: Api, caller: Caller) -> None:
+        """Raises `ApiError` for a request that is found invalid at once."""
+        inbound = Inbound(http, api, caller, monotonic())
+        if len(http.body) <= SMALL_BODY_BYTES and self._turn_bytes <= TURN_BYTES:
+            return self._open_exchange(sink, inbound, read_fields(api, http.body), None)
+        self._tasks.require_room()
+        on_error = partial(reject, sink, http, self._relay.counters)
+        return self._tasks.respond(sink, http, self._read_later(sink, inbound), on_error)
+
+    async def _read_later(self, sink: Sink, inbound: Inbound) -> None:
+        api, body = inbound.api, inbound.http.body
+        if len(body) > LARGE_BODY_BYTES:
+            self._open_exchange(sink, inbound, *await self._offload.run(partial(outline, api), body))
+        else:
+            await self._rationed.wait()
+            self._open_exchange(sink, inbound, read_fields(api, body), None)
+
+    def _open_exchange(self, sink: Sink, inbound: Inbound, fields: Fields, spans: Spans | None) -> None:
+        model, pinned_engine = self._catalog.resolve(fields.model), None
+        if fields.previous_response_id is not None:
+            pinned_engine = self._relay.response_owners.engine_of(fields.previous_response_id, inbound.caller)
+        arrival = describe(inbound, fields, model, pinned_engine, self.config)
+        if arrival.sequences > 1:
+            self._check_sequences(arrival.sequences)
+        own = self.config.models.get(model)
+        tokenizer = (own and own.tokenizer_path) or self.config.tokenizer_path
+        if tokenizer and arrival.body_bytes <= SMALL_BODY_BYTES:
+            self._tasks.require_room()
+        exchange = Exchange(self._relay, sink, Outgoing(inbound.http, inbound.api, fields, spans, arrival))
+        self._turn_bytes += arrival.body_bytes
+        self._relay.call_soon(partial(self._screen, exchange, tokenizer))
+
+    def _screen(self, exchange: Exchange, tokenizer: str | None) -> None:
+        request = exchange.request
+        self._turn_bytes -= request.arrival.body_bytes
+        try:
+            if not exchange.screen():
+                return
+            if tokenizer or request.arrival.body_bytes > LARGE_BODY_BYTES:
+                self._tasks.spawn(self._measure_elsewhere(exchange, tokenizer), request.http)
+            else:
+                self._submit(exchange, measure(request.api, request.fields, request.arrival.model))
+        except Exception as error:
+            exchange.on_error(as_api_error(error, request.http))
+
+    async def _measure_elsewhere(self, exchange: Exchange, tokenizer: str | None) -> None:
+        request = exchange.request
+        job = partial(measure_body, request.api, request.arrival.model, tokenizer)
+        try:
+            self._submit(exchange, await self._offload.run(job, request.http.body))
+        except Exception as error:
+            exchange.on_error(as_api_error(error, request.http))
+
+    def _submit(self, exchange: Exchange, size: Size) -> None:
+        if size.prompts > 1 and exchange.request.api.generates:
+            self._check_sequences(exchange.request.arrival.sequences * size.prompts)
+        exchange.submit(size)
+
+    def _check_sequences(self, sequences: int) -> None:
+        limit = self.config.max_sequences_per_request
+        if len(self._workers) == 1:
+            (only,) = self._workers.values()
+            if only.engine.supervised:  # it starts a request whole or not at all
+                limit = min(limit, only.engine.info.max_sequences or limit)
+        if sequences > limit:
+            raise ApiError(400, f"`n` times the number of prompts is {sequences}; the limit is {limit}.", "n")

@@ -1,0 +1,32 @@
+"""A refusal in words: what happened, and what to do."""
+
+from tidegate.core.types.outcomes import Reason, Refusal
+from tidegate.wire.errors import ApiError
+
+_MESSAGES = {
+    Reason.QUEUE_FULL: "The queue is full",
+    Reason.QUEUE_TIMEOUT: "The request waited for the whole queue timeout",
+    Reason.DISPLACED: "The queue is full, and a request that ranks higher took this one's place",
+    Reason.DEADLINE: "The request would wait too long to get its first token within its target",
+    Reason.DRAINING: "This server is shutting down",
+    Reason.NO_ENGINE: "No engine is ready for this model",
+    Reason.TENANT_CONCURRENCY: "Your tenant has reached its limit of concurrent requests",
+    Reason.TENANT_TOKENS: "Your tenant has used up its tokens for this minute",
+}
+_AT_CAP = "Every engine is at a cap, and no request may wait"
+
+
+def refusal_error(refusal: Refusal, status: int) -> ApiError:
+    reason = refusal.reason
+    if reason is Reason.NO_BUCKET:
+        message = "The prompt and the requested output fit no bucket of this server. Change their length."
+        return ApiError(400, message, reason=reason)
+    if reason is Reason.TENANT_CONCURRENCY or reason is Reason.TENANT_TOKENS:
+        status = 429
+    held_by = f" (held back by {', '.join(refusal.held_by)})" if refusal.held_by else ""
+    message = f"{_MESSAGES.get(reason, _AT_CAP)}{held_by}. Retry in {refusal.retry_after_s:.1f} s."
+    return ApiError(status, message, reason=reason, retry_after_s=refusal.retry_after_s)
+
+
+def no_engine_error() -> ApiError:
+    return refusal_error(Refusal(Reason.NO_ENGINE, 1.0), 503)
