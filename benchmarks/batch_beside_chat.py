@@ -16,7 +16,7 @@ from contextlib import ExitStack
 import openai
 
 from benchmarks.rig import StubEngine, report
-from tests.support.gateway import running
+from tests.support.processes import running
 
 TTFT_S, TPOT_S = 2.0, 0.1
 BATCH_CALLS, CHATS_PER_S, LIMIT_S = 5000, 5, 240

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import pairwise
 
 from benchmarks.rig import StubEngine, report
-from tests.support.gateway import running
+from tests.support.processes import running
 
 CHAT = "/v1/chat/completions"
 GAP_S, LIMIT_S = 0.005, 0.05

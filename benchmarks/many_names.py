@@ -12,7 +12,8 @@ from collections import Counter
 import uvloop
 
 from benchmarks.rig import StubEngine, report
-from tests.operations.support import raw_request, serving
+from tests.support.messages import raw_request
+from tests.support.rig import started
 
 SLOTS, CLIENTS, STAGES = 32, 64, 10
 FLAT_BYTES = 2 * 2**20
@@ -33,12 +34,10 @@ async def run(requests):
     statuses, memory_bytes, series = Counter(), [], []
     flags = f"--policy session_aware --user-header x-user --max-inflight-requests {SLOTS} --no-access-log"
     with StubEngine(SLOTS) as engine:
-        async with serving("--worker-urls", engine.url, *flags.split()) as gateway:
+        async with started("--worker-urls", engine.url, *flags.split(), fork=False) as gateway:
             for stage in range(STAGES):
                 numbers = iter(range(stage, requests, STAGES))
-                await asyncio.gather(
-                    *(keep_sending(gateway.server.port, numbers, statuses) for _ in range(CLIENTS))
-                )
+                await asyncio.gather(*(keep_sending(gateway.port, numbers, statuses) for _ in range(CLIENTS)))
                 series.append(sum(s.name.startswith("tidegate_tenant") for s in await gateway.samples()))
                 memory_bytes.append(gateway.process.memory_info().rss)
                 print(f"{statuses.total()} requests: {memory_bytes[-1] / 2**20:.1f} MiB", flush=True)

@@ -15,8 +15,9 @@ import time
 import uvloop
 
 from benchmarks.rig import StubEngine, in_background, report
-from tests.operations.support import chat_body, raw_request, serving
+from tests.support.messages import chat_body, raw_request
 from tests.support.mock_engine import until
+from tests.support.rig import started
 
 GAP_S = 1.0
 SPARE_FILES = 28
@@ -68,15 +69,13 @@ async def run(streams, waiters, seconds):
     async with contextlib.AsyncExitStack() as stack:
         engine = stack.enter_context(StubEngine(streams))
         flags = ("--max-waiting-queue-length", streams, "--max-inflight-requests", streams, "--no-access-log")
-        gateway = await stack.enter_async_context(serving("--worker-urls", engine.url, *flags))
+        gateway = await stack.enter_async_context(started("--worker-urls", engine.url, *flags, fork=False))
         process = gateway.process
         idle_bytes = process.memory_info().rss
         with contextlib.ExitStack() as connections:
-            running = await open_requests(connections, gateway.server.port, streams, "")
+            running = await open_requests(connections, gateway.port, streams, "")
             await until(lambda: all(reader.tokens for reader in running), 60)
-            waiting = await open_requests(
-                connections, gateway.server.port, waiters, "x-tidegate-class: batch\r\n"
-            )
+            waiting = await open_requests(connections, gateway.port, waiters, "x-tidegate-class: batch\r\n")
             await gateway.until_metric("requests_waiting", waiters)
             tokens_before = [reader.tokens for reader in running]
             async with in_background(

@@ -21,7 +21,7 @@ from contextlib import contextmanager
 import psutil
 
 from benchmarks.rig import StubEngine, report
-from tests.support.gateway import Server, free_port, wait_until
+from tests.support.processes import Server, free_port, wait_until
 
 TIDEGATE = f"{sys.executable} -m tidegate serve --port {{port}} --worker-urls {{urls}}"
 REFUSING = f"{TIDEGATE} --max-inflight-requests 1 --max-waiting-queue-length 0"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.operations.support import CHAT, chat_body
-from tests.support.gateway import free_port
+from tests.support.messages import CHAT, chat_body
+from tests.support.processes import free_port
 
 ROOT = Path(__file__).parents[1]
 ANSWER_LIMIT_S = 60

@@ -15,9 +15,9 @@ from collections import Counter
 import uvloop
 
 from benchmarks.rig import ROOT, StubEngine, ask, open_session, report
-from tests.operations.support import ADMIN_KEY, serving
-from tests.support.gateway import free_port
 from tests.support.mock_engine import until
+from tests.support.processes import free_port
+from tests.support.rig import ADMIN_KEY, started
 
 GATEWAYS = ENGINES = 2
 SHUTDOWN_DELAY_S = 1.0  # HAProxy needs two checks, 250 ms apart
@@ -32,8 +32,10 @@ class Replica:
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
-        started = serving(*self._flags, "--shutdown-delay-secs", SHUTDOWN_DELAY_S, port=self.port)
-        self.gateway = await self._stack.enter_async_context(started)
+        starting = started(
+            *self._flags, "--shutdown-delay-secs", SHUTDOWN_DELAY_S, port=self.port, fork=False
+        )
+        self.gateway = await self._stack.enter_async_context(starting)
         await self.gateway.until_metric("engine_ready", ENGINES)
         return self
 

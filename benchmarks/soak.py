@@ -21,8 +21,8 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.rig import StubEngine, ask, in_background, open_session, report
-from tests.operations.support import serving
 from tests.support.mock_engine import until
+from tests.support.rig import started
 
 ENGINES, SLOTS = 3, 8
 TOKENS, GAP_S = 10, 0.05
@@ -122,7 +122,7 @@ async def run(seconds, seed=0):
         for engine in soak.engines:
             stack.enter_context(engine)
         soak.write_config()
-        gateway = await stack.enter_async_context(serving("--config", soak.config_path))
+        gateway = await stack.enter_async_context(started(config=soak.config_path, fork=False))
         await gateway.until_metric("engine_ready", ENGINES)
         async with in_background(soak.kill_engines(), soak.reload(gateway), soak.watch(gateway)):
             await soak.offer_load(gateway.url)

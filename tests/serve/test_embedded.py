@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.gateway import running, wait_until
+from tests.support.processes import running, wait_until
 from tests.support.programs import require
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,7 +61,7 @@ def test_a_flood_gets_only_answers_and_refusals(tmp_path):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as hey:
             waiters = set()
             while hey.poll() is None:
-                waiters.add(server.metric("tidegate_requests_waiting"))
+                waiters.add(server.metric("requests_waiting"))
                 time.sleep(0.05)
             counts = dict(re.findall(r"\[(\d+)\]\s+(\d+) responses", hey.stdout.read()))
         assert counts.keys() == {"200", "503"}
@@ -69,7 +69,7 @@ def test_a_flood_gets_only_answers_and_refusals(tmp_path):
         assert max(waiters) == 1
         server.wait_until_idle()
         assert server.call("/v1/chat/completions", {"messages": HELLO})[0] == 200
-        assert server.metric("tidegate_requests_rejected_total", reason="queue_full") == int(counts["503"])
+        assert server.metric("requests_rejected_total", reason="queue_full") == int(counts["503"])
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_an_urgent_latecomer_displaces_the_worst_waiter_and_goes_first(two_slots
     with ThreadPoolExecutor(7) as threads, client.completions.create(model=MODEL, n=2, **ENDLESS):
         for name in range(6):
             threads.submit(ask, name, 5)
-            wait_until(lambda name=name: two_slots.metric("tidegate_requests_waiting") == 2 * (name + 1))
+            wait_until(lambda name=name: two_slots.metric("requests_waiting") == 2 * (name + 1))
         threads.submit(ask, "urgent", -1)
         wait_until(lambda: ended)
     assert ended == [(5, "displaced"), "urgent", 0, 1, 2, 3, 4]
@@ -138,7 +138,7 @@ def test_the_child_is_restarted_and_does_not_outlive_its_parent():
     with running("serve", MODEL, "--max-num-seqs", 1) as server, ThreadPoolExecutor() as threads:
         stream = client_of(server).completions.create(model=MODEL, **ENDLESS)
         waiter = threads.submit(server.call, "/v1/completions", {"prompt": "Hi", "max_tokens": 2})
-        wait_until(lambda: server.metric("tidegate_requests_waiting") == 1)
+        wait_until(lambda: server.metric("requests_waiting") == 1)
         child_of(server).kill()
         with pytest.raises(openai.APIError, match="engine"):
             list(stream)

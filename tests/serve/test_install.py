@@ -8,8 +8,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support.gateway import running
 from tests.support.mock_engine import MockEngine
+from tests.support.processes import running
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,8 +4,8 @@ import tomllib
 
 import pytest
 
-from tests.support.gateway import free_port, running, wait_until
 from tests.support.mock_engine import MockEngine, until
+from tests.support.processes import free_port, running, wait_until
 from tidegate.sim.prompts import Prompts
 
 

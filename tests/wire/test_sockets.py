@@ -11,8 +11,8 @@ from random import Random
 
 import uvloop
 
-from tests.operations.support import chat_body, parse_answers, raw_request
 from tests.support import mock_engine_answers as answers
+from tests.support.messages import chat_body, parse_answers, raw_request
 from tests.support.mock_engine import until
 from tests.wire.support import AWKWARD_WORDS, HTTP_TOKENS, JSON_TOKENS, cut, damage, encode
 from tidegate.config.serve import ServeConfig, WorkerConfig

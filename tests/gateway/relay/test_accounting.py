@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.gateway.rig import CHAT, prompts, serving
+from tests.support.messages import CHAT
 from tests.support.mock_engine import FAULTS, MockEngine, until
+from tests.support.rig import prompts, serving
 
 
 async def assert_capacity(gateway, engine, slots):
@@ -48,8 +49,8 @@ async def test_health_flaps_and_reloads_keep_the_counts():
         engine.pages.clear()
         await gateway.until_logged("is up", times=2)
         await gateway.reload({"max_inflight_requests": 2, "policy": "random"})
-        assert await gateway.metric("tidegate_requests_inflight") == 2
-        assert await gateway.metric("tidegate_requests_waiting") == 1
+        assert await gateway.metric("requests_inflight") == 2
+        assert await gateway.metric("requests_waiting") == 1
         engine.release()
         assert all(answer.is_whole_stream for answer in await asyncio.gather(*tasks))
         assert engine.peak == 2
@@ -74,7 +75,7 @@ async def test_a_waiter_that_leaves_frees_its_place_and_is_never_sent():
     async with serving(engine, flags="--max-inflight-requests 1 --max-waiting-queue-length 1") as gateway:
         await gateway.occupy(engine)
         (await gateway.enqueue("leaves")).cancel()
-        await gateway.until_waiting(0)
+        await gateway.until_metric("requests_waiting", 0)
         stays = await gateway.enqueue("stays")
         engine.release()
         assert (await stays).status == 200
@@ -99,7 +100,7 @@ async def test_running_work_stops_when_its_client_leaves_and_no_other(stream, af
 async def test_a_client_that_leaves_during_its_upload_costs_nothing():
     engine = MockEngine()
     async with serving(engine, flags="--max-inflight-requests 1") as gateway:
-        _, writer = await asyncio.open_connection("127.0.0.1", gateway.server.port)
+        _, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
         writer.write(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 900000\r\n\r\n".encode())
         writer.write(b" " * 200_000)
         await writer.drain()
@@ -112,7 +113,7 @@ async def test_an_invalid_reload_keeps_the_old_configuration():
     engine = MockEngine()
     async with serving(engine, config={"max_inflight_requests": 1}) as gateway:
         await gateway.reload({"max_inflight_requests": 5, "polcy": "random"})
-        assert "polcy: unknown key. Did you mean `policy`?" in gateway.server.log()
+        assert "polcy: unknown key. Did you mean `policy`?" in gateway.log()
         await assert_capacity(gateway, engine, 1)
         await gateway.reload({"max_inflight_requests": 3})
         await assert_capacity(gateway, engine, 3)

@@ -6,8 +6,9 @@ from collections import Counter
 
 import pytest
 
-from tests.gateway.rig import BODIES, reported, serving
+from tests.support.messages import BODIES
 from tests.support.mock_engine import MockEngine, until
+from tests.support.rig import reported, serving
 
 CAP = 10
 REPORTED_CAPS = {
@@ -100,7 +101,7 @@ async def test_200_requests_at_once_never_put_a_fifth_on_an_engine(flags):
         for engine in engines:
             engine.hold()
         burst = [gateway.ask(stream=number % 2 == 0) for number in range(200)]
-        await gateway.until_waiting(192)
+        await gateway.until_metric("requests_waiting", 192)
         for engine in engines:
             engine.release()
         assert {answer.status for answer in await asyncio.gather(*burst)} == {200}
@@ -119,9 +120,9 @@ async def test_every_route_shares_the_slots_and_the_queue_and_overflow_is_refuse
                 assert (refused.status, refused.reason) == (503, "queue_full")
                 assert int(refused.headers["retry-after"]) >= 1
                 assert "max_inflight_requests" in refused.json["error"]["message"]
-            assert await gateway.metric("tidegate_requests_waiting") == 3
+            assert await gateway.metric("requests_waiting") == 3
             for counting in ("/tokenize", "/v1/messages/count_tokens"):
-                assert (await gateway.send(counting, json={"messages": []})).json["count"] == 3
+                assert (await gateway.post(counting, json={"messages": []})).json["count"] == 3
             engine.release()
             assert Counter(answer.status for answer in await asyncio.gather(*burst)) == {200: 5, 503: 7}
         assert engine.peak == 2

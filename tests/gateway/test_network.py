@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 import trustme
 
-from tests.operations.support import chat_body
+from tests.support.messages import chat_body
 from tests.support.mock_engine import until
 
 
@@ -32,10 +32,10 @@ async def test_tls_to_clients_and_to_engines(serve, mock, tmp_path):
         max_body_bytes=2**21,
         tls=ssl.create_default_context(cafile=ca_file),
     )
-    answers = await asyncio.gather(*(gateway.chat("x" * size, stream=True) for size in (1, 2**10, 2**18)))
+    answers = await asyncio.gather(*(gateway.ask("x" * size, stream=True) for size in (1, 2**10, 2**18)))
     assert all(answer.is_whole_stream for answer in answers)
-    assert (await gateway.call("POST", "/tokenize", json=chat_body())).status == 200
-    assert (await gateway.chat("x" * 2**22)).status == 413
+    assert (await gateway.post("/tokenize", json=chat_body())).status == 200
+    assert (await gateway.ask("x" * 2**22)).status == 413
 
     async def distrusted():
         engines = (await gateway.admin("GET", "/admin/engines")).json["engines"]
@@ -43,7 +43,7 @@ async def test_tls_to_clients_and_to_engines(serve, mock, tmp_path):
 
     await until(distrusted)
     assert not untrusted.probes and not misnamed.probes
-    gateway.url = gateway.server.url
+    gateway.url = gateway.url.replace("https:", "http:")
     with pytest.raises(aiohttp.ClientError):
         await gateway.get("/health")
 
@@ -53,17 +53,17 @@ async def test_engines_follow_a_watched_file(serve, mock, tmp_path):
     (path := tmp_path / "engines.txt").write_text(f"{old.url}\n")
     gateway = await serve(worker_file=str(path))
     old.hold(after_tokens=1)
-    stream = gateway.chat(stream=True)
+    stream = gateway.ask(stream=True)
     await until(lambda: old.running)
 
     path.write_text(f"# rolled over\n{new.url}\n")
     await gateway.until_metric("engine_ready", 1, engine=new.url)
     assert await gateway.metric("engine_ready", engine=old.url) is None
-    assert (await gateway.chat()).headers["x-tidegate-engine"] == new.url
+    assert (await gateway.ask()).headers["x-tidegate-engine"] == new.url
     old.release()
     assert (await stream).is_whole_stream
 
 
 async def test_engines_are_found_by_name(serve, engine):
     gateway = await serve(worker_dns=[f"http://localhost:{engine.port}"])
-    assert (await gateway.chat()).headers["x-tidegate-engine"] == engine.url
+    assert (await gateway.ask()).headers["x-tidegate-engine"] == engine.url

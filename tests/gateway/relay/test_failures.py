@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from tests.gateway.rig import serving
 from tests.support.mock_engine import MockEngine, until
+from tests.support.rig import serving
 
 ROUND_ROBIN = "--policy round_robin"
 
@@ -119,7 +119,7 @@ async def test_a_breaker_lets_one_trial_through_and_recovers_after_a_cancelled_o
         waiters = [await gateway.enqueue() for _ in range(3)]
         assert engine.running == 1
         trial.cancel()
-        await gateway.until_waiting(2)
+        await gateway.until_metric("requests_waiting", 2)
         engine.release()
         assert {answer.status for answer in await asyncio.gather(*waiters)} == {200}
         await gateway.occupy(engine, 3)
@@ -131,9 +131,9 @@ async def test_a_model_that_lost_its_engine_stays_listed_and_its_requests_wait()
         (cut_off,) = await gateway.occupy(engine, stream=True)
         await engine.stop()
         await gateway.until_logged("gets no requests")
-        await gateway.until_waiting(1)
-        assert (await gateway.send("/ready", "GET")).reason == "no_engine"
-        assert (await gateway.send("/v1/models", "GET")).json["data"][0]["id"] == "m"
+        await gateway.until_metric("requests_waiting", 1)
+        assert (await gateway.get("/ready")).reason == "no_engine"
+        assert (await gateway.get("/v1/models")).json["data"][0]["id"] == "m"
         later = await gateway.enqueue(stream=True)
         engine.release()
         await engine.start()

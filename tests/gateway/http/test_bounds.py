@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from benchmarks.rig import StubEngine
-from tests.operations.support import bearer, chat_body, parse_answers, raw_request
+from tests.support.messages import bearer, chat_body, parse_answers, raw_request
 
 MIB = 2**20
 
@@ -28,11 +28,11 @@ async def test_a_client_has_a_limited_time_to_send_and_to_idle(serve, engine):
 
     async def idle():
         with contextlib.suppress(ConnectionResetError):
-            assert not await gateway.send(b"")
+            assert not await gateway.send_bytes(b"")
 
-    patient = gateway.chat()
+    patient = gateway.ask()
     slow_head, slow_body, _ = await asyncio.gather(
-        trickle(raw_request()), gateway.send(raw_request()[:-1]), idle()
+        trickle(raw_request()), gateway.send_bytes(raw_request()[:-1]), idle()
     )
     assert [answer.status for answer in slow_head + slow_body] == [408, 408]
     engine.release()
@@ -43,24 +43,24 @@ async def test_connections_past_the_limit_are_told_so(serve, engine, stack):
     gateway = await serve(engine, max_connections=4)  # one is the test's own, kept alive
     writers = [(await stack.enter_async_context(gateway.connection()))[1] for _ in range(3)]
     await gateway.until_metric("connections", 4, side="client")
-    (answer,) = await gateway.send(raw_request())
+    (answer,) = await gateway.send_bytes(raw_request())
     assert answer.status == 503 and "4 connections" in answer.message and answer.headers["retry-after"]
     writers[0].close()
     await gateway.until_metric("connections", 3, side="client")
-    assert (await gateway.send(raw_request(headers="connection: close\r\n")))[0].status == 200
+    assert (await gateway.send_bytes(raw_request(headers="connection: close\r\n")))[0].status == 200
 
 
 async def test_unfinished_uploads_are_bounded_together_and_need_a_key(serve, engine, stack):
     gateway = await serve(engine, max_body_bytes=MIB, max_waiting_bytes=2 * MIB, api_key="key")
-    assert (await gateway.send(raw_request(b" " * MIB)[:200]))[0].status == 401
+    assert (await gateway.send_bytes(raw_request(b" " * MIB)[:200]))[0].status == 401
     unfinished = raw_request(b" " * 900_000, "authorization: Bearer key\r\n")[:-100]
     uploads = [await stack.enter_async_context(gateway.connection()) for _ in range(2)]
     for _, writer in uploads:
         writer.write(unfinished)
     await gateway.until_metric("intake_bytes", lambda held: held > 1_799_000)
-    (answer,) = await gateway.send(unfinished)
+    (answer,) = await gateway.send_bytes(unfinished)
     assert answer.status == 503 and "max_waiting_bytes" in answer.message
-    assert (await gateway.chat(headers=bearer("key"))).status == 200
+    assert (await gateway.ask(headers=bearer("key"))).status == 200
     for _, writer in uploads:
         writer.close()
     await gateway.until_metric("intake_bytes", 0)
@@ -104,8 +104,8 @@ async def test_distinct_names_leave_series_and_memory_bounded(serve, engine):
             name = f'{number}"\\{{' * 1300  # long, so that keeping it would show
             headers = dict.fromkeys(("x-tenant-id", "x-session-id", "x-user"), name)
             answers = await asyncio.gather(
-                gateway.chat(name, headers, priority=number),
-                gateway.chat(model=name),
+                gateway.ask(name, headers=headers, priority=number),
+                gateway.ask(model=name),
                 gateway.get(f"/{str(number) * 1500}"),
             )
             assert [answer.status for answer in answers] == [200, 404, 404]
@@ -118,5 +118,5 @@ async def test_distinct_names_leave_series_and_memory_bounded(serve, engine):
     assert late_series == early_series
     assert late_bytes - early_bytes < 2 * MIB
     assert await gateway.metric("tenant_requests_total", tenant="(other)") > 400
-    await gateway.chat(headers={"x-tenant-id": "known"})
+    await gateway.ask(headers={"x-tenant-id": "known"})
     assert await gateway.metric("tenant_requests_total", tenant="known") == 1

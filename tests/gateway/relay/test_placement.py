@@ -8,8 +8,8 @@ from typing import get_args
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.gateway.rig import reported, serving
 from tests.support.mock_engine import MockEngine, until
+from tests.support.rig import reported, serving
 from tidegate.core.settings import PolicyName
 
 COMPLETIONS = "/v1/completions"
@@ -33,12 +33,12 @@ async def test_without_true_reports_a_burst_spreads_and_fills_every_engine_to_it
                 assert max(running(engines)) <= 14, policy
             burst += [gateway.ask() for _ in range(31)]
             await until(lambda: running(engines) == [20, 20, 20])
-            await gateway.until_waiting(1)
+            await gateway.until_metric("requests_waiting", 1)
             for engine in engines:
                 engine.release()
             assert {answer.status for answer in await asyncio.gather(*burst)} == {200}
         assert [engine.peak for engine in engines] == [20, 20, 20]
-        assert ("is unknown" in gateway.server.log()) == (reports != "frozen")
+        assert ("is unknown" in gateway.log()) == (reports != "frozen")
 
 
 @pytest.mark.parametrize("policy", ["session_aware", "cache_aware", "auto"])

@@ -1,6 +1,7 @@
 """Two gateways on a real store. What counts is what the engine saw."""
 
 import asyncio
+import contextlib
 import json
 import signal
 import subprocess
@@ -8,11 +9,41 @@ import sys
 
 import pytest
 
-from tests.replicas.support import PASSWORD, replicas, statuses, until_gauge, until_joined
 from tests.support.mock_engine import until
+from tests.support.rig import started
+from tests.support.store import PASSWORD
 from tidegate.core.replicas.leases import POST_LIFE_S
 
 CAP = 4
+
+
+@contextlib.asynccontextmanager
+async def replicas(store_url, engine, count=2, **config):
+    config |= {"worker_urls": [engine.url], "shared_state": store_url, "access_log": False}
+    async with contextlib.AsyncExitStack() as stack:
+        gateways = [
+            await stack.enter_async_context(started(config=config, wait_for=None)) for _ in range(count)
+        ]
+        for gateway in gateways:
+            await gateway.until_status("/ready", 200)
+        yield gateways
+        assert not any(PASSWORD in gateway.log() for gateway in gateways)
+
+
+async def until_gauge(gateways, name, value):
+    async def holds():
+        return {await gateway.metric(name) for gateway in gateways} == {value}
+
+    await until(holds)
+
+
+async def until_joined(*gateways):
+    await until_gauge(gateways, "shared_state_up", 1)
+    await until_gauge(gateways, "replicas", len(gateways))
+
+
+async def statuses(tasks):
+    return [answer.status for answer in await asyncio.gather(*tasks)]
 
 
 async def test_one_cap_holds_across_replicas_and_moves_to_the_need(store, engine):
@@ -78,7 +109,7 @@ async def test_the_slots_of_a_replica_that_ends_return(store, engine, ending, li
         await first.occupy(engine, CAP)
         for _ in range(CAP):
             await second.enqueue()
-        first.server.process.send_signal(ending)
+        first.process.send_signal(ending)
         await until(lambda: len(engine.requests) == 2 * CAP and engine.running == CAP, limit_s)
         assert engine.peak == CAP
         await until_joined(second)
@@ -87,11 +118,11 @@ async def test_the_slots_of_a_replica_that_ends_return(store, engine, ending, li
 async def test_a_paused_replica_does_not_use_its_expired_lease(store, engine):
     async with replicas(store.url, engine, max_inflight_requests=CAP) as (first, second):
         await until_joined(first, second)
-        first.server.process.send_signal(signal.SIGSTOP)
+        first.process.send_signal(signal.SIGSTOP)
         late = [first.ask() for _ in range(CAP)]
         occupants = await second.occupy(engine, CAP)
-        first.server.process.send_signal(signal.SIGCONT)
-        await first.until_waiting(CAP)
+        first.process.send_signal(signal.SIGCONT)
+        await first.until_metric("requests_waiting", CAP)
         await until_joined(first, second)
         engine.release()
         assert set(await statuses(late + occupants)) == {200}
@@ -117,13 +148,13 @@ async def test_losing_the_store_divides_the_cap_and_fails_no_request(store, engi
             clients = asyncio.gather(*(keep_asking(gateway, stop) for gateway in gateways * 3))
             await until(lambda: engine.running == CAP)
             lose()
-            await until_gauge(gateways, "tidegate_shared_state_up", 0)
+            await until_gauge(gateways, "shared_state_up", 0)
             stop.set()
             await clients
 
             engine.hold()
             held = [gateways[0].ask() for _ in range(CAP)]
-            await gateways[0].until_waiting(CAP // 2)
+            await gateways[0].until_metric("requests_waiting", CAP // 2)
             await until(lambda: engine.running == CAP // 2)
             await asyncio.to_thread(restore)
             await until(lambda: engine.running == CAP)
@@ -135,7 +166,7 @@ async def test_losing_the_store_divides_the_cap_and_fails_no_request(store, engi
 async def test_a_gateway_starts_without_its_store_and_joins_later(absent_store, engine):
     async with replicas(absent_store.url, engine, count=1, max_inflight_requests=CAP) as (gateway,):
         await gateway.occupy(engine, CAP)
-        assert "The shared store is lost (ConnectionError)" in gateway.server.log()
+        assert "The shared store is lost (ConnectionError)" in gateway.log()
         await asyncio.to_thread(absent_store.start)
         await until_joined(gateway)
 
@@ -143,7 +174,7 @@ async def test_a_gateway_starts_without_its_store_and_joins_later(absent_store, 
 async def test_a_wrong_password_is_named_and_not_shown(store, engine):
     async with replicas(store.url.replace(PASSWORD, PASSWORD + "2"), engine, count=1) as (gateway,):
         assert (await gateway.ask()).status == 200
-        assert "AuthenticationError" in gateway.server.log()
+        assert "AuthenticationError" in gateway.log()
 
 
 def test_a_bad_url_is_refused_without_its_password():

@@ -16,6 +16,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 START_LIMIT_S = 120
+IDLE_GAUGES = ("requests_waiting", "requests_inflight")
 
 
 def free_port():
@@ -31,12 +32,27 @@ def wait_until(condition, limit_s=15, what="the condition"):
     return result
 
 
+def parse_samples(page):
+    return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+
+
+def metric_total(samples, name, labels):
+    """The sum of the series of `tidegate_NAME` that have these labels, or `None` if there is none."""
+    values = [s.value for s in samples if s.name == f"tidegate_{name}" and labels.items() <= s.labels.items()]
+    return sum(values) if values else None
+
+
 class Server:
-    """Its methods block: beside a mock on the same event loop, call them through `asyncio.to_thread`."""
+    """A process, its port and its log. Its methods block, so a test with mock engines uses `rig.Gateway`."""
 
     def __init__(self, process, port, log_path):
         self.process, self.port, self.url = process, port, f"http://127.0.0.1:{port}"
         self._log_path = log_path
+
+    @property
+    def exit_code(self):
+        """`None` while it runs."""
+        return self.process.poll() if isinstance(self.process, subprocess.Popen) else self.process.exitcode
 
     def log(self):
         return self._log_path.read_text()
@@ -55,22 +71,17 @@ class Server:
             return 0, {}, b""
 
     def metric(self, name, **labels):
-        """The sum of the series that have these labels."""
-        families = text_string_to_metric_families(self.call("/metrics")[2].decode())
-        samples = [s for family in families for s in family.samples if s.name == name]
-        assert samples, f"there is no series {name}"
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+        return metric_total(parse_samples(self.call("/metrics")[2].decode()), name, labels)
 
     def wait_for(self, path):
         def answers():
-            assert self.process.poll() is None, f"the server exited:\n{self.log()}"
+            assert self.exit_code is None, f"the server exited:\n{self.log()}"
             return self.call(path)[0] == 200
 
         wait_until(answers, START_LIMIT_S, f"200 from {path}")
 
     def wait_until_idle(self):
-        gauges = ("tidegate_requests_waiting", "tidegate_requests_inflight")
-        wait_until(lambda: not any(map(self.metric, gauges)), what="gauges at zero")
+        wait_until(lambda: all(self.metric(gauge) == 0 for gauge in IDLE_GAUGES), what="gauges at zero")
 
 
 @contextmanager

@@ -9,17 +9,17 @@ import promql_parser
 
 from tests.support.mock_engine import until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 async def test_an_answer_and_a_refusal_are_counted_everywhere(serve, mock):
     engine = await mock(token_gap_s=0.01)
     gateway = await serve(engine, max_inflight_requests=1, max_waiting_queue_length=0, tpot_slo_ms=60_000)
     engine.hold(after_tokens=1)
-    stream = gateway.chat(headers={"x-tenant-id": "a"}, stream=True, stream_options={"include_usage": True})
+    stream = gateway.ask(headers={"x-tenant-id": "a"}, stream=True, stream_options={"include_usage": True})
     await until(lambda: engine.running)
-    assert (await gateway.chat(headers={"x-tenant-id": "b"})).status == 503
-    assert (await gateway.chat(model="absent")).status == 404
+    assert (await gateway.ask(headers={"x-tenant-id": "b"})).status == 503
+    assert (await gateway.ask(model="absent")).status == 404
     engine.release()
     usage = json.loads((await stream).body.split(b"data: ")[-2])["usage"]
 
@@ -34,7 +34,7 @@ async def test_an_answer_and_a_refusal_are_counted_everywhere(serve, mock):
         assert await gateway.metric(f"{histogram}_count") == 1
     assert await gateway.metric("token_gap_seconds_sum") >= 0.005
 
-    late = await gateway.chat(headers={"x-tidegate-tpot-slo-ms": "0.01"}, stream=True)
+    late = await gateway.ask(headers={"x-tidegate-tpot-slo-ms": "0.01"}, stream=True)
     assert late.is_whole_stream
     assert await gateway.metric("model_good_requests_total") == 1
 
@@ -43,9 +43,9 @@ async def test_adapters_counts_return_to_zero_however_requests_end(serve, mock):
     engine = await mock(adapters=["sql", "law"])
     gateway = await serve(engine, max_inflight_requests=2)
     engine.hold()
-    requests = [gateway.chat(model="sql") for _ in range(2)]
+    requests = [gateway.ask(model="sql") for _ in range(2)]
     await until(lambda: engine.running == 2)
-    requests += [gateway.chat(model="law") for _ in range(3)]
+    requests += [gateway.ask(model="law") for _ in range(3)]
     await gateway.until_metric("model_requests_waiting", 3, model="law", base="m")
     assert await gateway.metric("model_requests_running", model="sql", base="m") == 2
     assert await gateway.metric("model_requests_running", model="m") == 0
@@ -89,7 +89,7 @@ async def test_demand_follows_load_below_capacity_and_counts_refused_work_above_
         engine.hold(after_tokens=1)
 
     def send(model):
-        return gateway.chat(model=model, headers={"x-tenant-id": model}, stream=True)
+        return gateway.ask(model=model, headers={"x-tenant-id": model}, stream=True)
 
     requests = [send(model) for model, count in sent.items() for _ in range(count)]
     await until(lambda: [engine.running for engine in engines] == [0, 2, 4, 1])
@@ -108,9 +108,9 @@ async def test_demand_follows_load_below_capacity_and_counts_refused_work_above_
 
 async def test_the_dashboard_and_the_docs_name_real_series(serve, engine):
     gateway = await serve(engine, max_inflight_requests=1)
-    assert (await gateway.chat()).status == 200
+    assert (await gateway.ask()).status == 200
     engine.hold()
-    requests = [gateway.chat(), gateway.chat()]
+    requests = [gateway.ask(), gateway.ask()]
     await gateway.until_metric("engine_held", 1)
     await gateway.until_metric("demand_ratio", bool)
     labels = {sample.name: {*sample.labels, "job", "instance"} for sample in await gateway.samples()}

@@ -21,7 +21,7 @@ async def test_the_access_log_has_one_line_a_request_however_it_ends(serve, engi
             "traceparent": TRACEPARENT,
             "tracestate": "a=1",
         }
-        return gateway.chat("a private prompt", headers, **fields)
+        return gateway.ask("a private prompt", headers=headers, **fields)
 
     engine.hold()
     first = send("first")
@@ -37,7 +37,7 @@ async def test_the_access_log_has_one_line_a_request_however_it_ends(serve, engi
     await asyncio.gather(first, waited)
     engine.fail("dies_mid_stream")
     await send("cut", stream=True)
-    await gateway.send(b"not HTTP\r\n\r\n")
+    await gateway.send_bytes(b"not HTTP\r\n\r\n")
 
     await until(lambda: len(gateway.access_log()) == 7)
     *ours, garbage = gateway.access_log()
@@ -58,7 +58,7 @@ async def test_the_access_log_has_one_line_a_request_however_it_ends(serve, engi
     assert {line["traceparent"] for line in ours} == {TRACEPARENT}
     seen = engine.requests[0].headers
     assert (seen["traceparent"], seen["tracestate"], seen["x-request-id"]) == (TRACEPARENT, "a=1", "first")
-    assert "private" not in gateway.server.log()
+    assert "private" not in gateway.log()
 
 
 async def test_the_request_log_keeps_shapes_and_shared_prefixes_but_no_text(serve, engine, tmp_path):
@@ -66,7 +66,7 @@ async def test_the_request_log_keeps_shapes_and_shared_prefixes_but_no_text(serv
     gateway = await serve(engine, request_log=str(path), access_log=False)
     opening = "private " * 300
     for ending in ("one " * 300, "two " * 300):
-        await gateway.chat(opening + ending, stream=True, max_tokens=9)
+        await gateway.ask(opening + ending, stream=True, max_tokens=9)
     await until(lambda: path.read_text().count("\n") == 2)
 
     first, second = msgspec.json.Decoder(RequestRecord).decode_lines(path.read_bytes())
@@ -88,5 +88,5 @@ async def test_a_log_that_cannot_be_written_costs_lines_and_no_request(serve, en
     gateway = await serve(engine, request_log=str(path))
     os.close(reader)
     for _ in range(3):
-        assert (await gateway.chat()).status == 200
+        assert (await gateway.ask()).status == 200
     await gateway.until_metric("log_lines_dropped_total", 3)

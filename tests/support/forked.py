@@ -8,11 +8,11 @@ import os
 import sys
 from contextlib import contextmanager
 
-from tests.support.gateway import Server, free_port
+from tests.support.processes import Server, free_port
 from tidegate.cli.main import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", __name__, "tidegate.cli.serve", "tidegate.gateway.server"])
+_CONTEXT.set_forkserver_preload(["pytest", __name__, "tidegate.gateway.server"])
 
 
 def _serve(words, log_path):
@@ -23,9 +23,9 @@ def _serve(words, log_path):
 
 
 @contextmanager
-def forked_gateway(words, log_path):
+def forked_gateway(words, log_path, port=None):
     """A traceback in its output fails the test."""
-    port = free_port()
+    port = port or free_port()
     log_path.touch()
     process = _CONTEXT.Process(target=_serve, args=([*map(str, words), "--port", str(port)], log_path))
     process.start()

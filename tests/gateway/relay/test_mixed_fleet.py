@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from tests.gateway.rig import serving
-from tests.support.gateway import free_port, running
 from tests.support.mock_engine import until
+from tests.support.processes import free_port, running
 from tests.support.programs import require
+from tests.support.rig import serving
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a long story about the sea."}]
@@ -52,7 +52,7 @@ async def test_a_mixed_fleet_serves_openai_and_loses_no_unstarted_request_with_a
     ):
         await gateway.until_logged(f"{llama} is up: llama-server")
         await gateway.until_logged(f"{embedded} is up: tidegate")
-        assert "is unknown" not in gateway.server.log(), "both report their load"
+        assert "is unknown" not in gateway.log(), "both report their load"
         answers = {}
         for _ in real_engines:
             raw = await client.chat.completions.with_raw_response.create(

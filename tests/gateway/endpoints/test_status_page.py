@@ -4,8 +4,8 @@ import asyncio
 
 from playwright.async_api import async_playwright, expect
 
-from tests.operations.support import ADMIN_KEY
 from tests.support.programs import require
+from tests.support.rig import ADMIN_KEY
 
 HOSTILE_NAMES = ("<script>", "<img src=x onerror=alert(1)>")
 
@@ -36,7 +36,7 @@ async def test_the_page_asks_for_its_key_and_then_follows_an_overload(serve, moc
 
     async def keep_sending(tenant):
         while overloading:
-            await gateway.chat(headers={"x-tenant-id": tenant}, model=None, stream=True, priority=3)
+            await gateway.ask(headers={"x-tenant-id": tenant}, model=None, stream=True, priority=3)
             await asyncio.sleep(0.02)
 
     clients = [asyncio.create_task(keep_sending(name)) for name in HOSTILE_NAMES * 6]

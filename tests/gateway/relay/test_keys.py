@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import openai
 import pytest
 
-from tests.operations.support import ADMIN_KEY, bearer, chat_body
+from tests.support.messages import bearer, chat_body
 from tests.support.mock_engine import until
-from tidegate.gateway.endpoints import table
+from tests.support.rig import ADMIN_KEY
 from tidegate.wire import apis
 
 PUBLIC, ADMIN = table.public_routes(Mock(), Mock()), table.admin_routes(Mock(), Mock())
@@ -23,10 +23,10 @@ def hashed(key):
 async def order_of_service(gateway, engine, calls):
     """Queue the calls one by one behind a held request, and return their texts as the engine got them."""
     engine.hold()
-    requests = [gateway.chat("first", calls[0][1])]
+    requests = [gateway.ask("first", headers=calls[0][1])]
     await until(lambda: engine.running)
     for waiting, (text, headers, fields) in enumerate(calls, 1):
-        requests.append(gateway.chat(text, headers, **fields))
+        requests.append(gateway.ask(text, headers=headers, **fields))
         await gateway.until_metric("requests_waiting", waiting)
     engine.release()
     assert {answer.status for answer in await asyncio.gather(*requests)} == {200}
@@ -45,7 +45,7 @@ async def test_every_route_needs_a_key_unless_it_is_public(serve, engine):
     assert not engine.requests
     for method, path in [*ADMIN_ROUTES, ("GET", "/status")]:
         assert (await gateway.call(method, path, headers=bearer("client-secret"))).status == 401, path
-    assert (await gateway.chat(headers=bearer(ADMIN_KEY))).status == 401
+    assert (await gateway.ask(headers=bearer(ADMIN_KEY))).status == 401
 
     assert set(PUBLIC) == {b"/health", b"/healthz", b"/ready", b"/readyz", b"/metrics"}
     for path in PUBLIC:
@@ -71,10 +71,10 @@ async def test_keys_reach_no_engine_log_error_metric_or_page(serve, mock, tmp_pa
         assert (await client.chat.completions.create(**chat_body())).choices[0].message.content == engine.text
     both = {"x-api-key": "plain-secret", "cookie": "token=plain-secret"}
     answers = [
-        await gateway.chat(headers=both),
-        await gateway.call("POST", "/tokenize", json={}, headers=both),
+        await gateway.ask(headers=both),
+        await gateway.post("/tokenize", json={}, headers=both),
     ]
-    answers += [await gateway.chat(headers=bearer(key)) for key in ("wrong-secret", hashed("hashed-secret"))]
+    answers += [await gateway.ask(headers=bearer(key)) for key in ("wrong-secret", hashed("hashed-secret"))]
     answers += [
         await gateway.admin("GET", p) for p in ("/metrics", "/status", "/status.json", "/admin/engines")
     ]
@@ -83,7 +83,7 @@ async def test_keys_reach_no_engine_log_error_metric_or_page(serve, mock, tmp_pa
     for received in engine.requests:
         assert [value for value in received.headers.values() if "secret" in value] == ["Bearer engine-secret"]
     await until(lambda: len(gateway.access_log()) >= 4 and trace.read_text())
-    for text in (gateway.server.log(), trace.read_text(), *(f"{a.headers}{a.body}" for a in answers)):
+    for text in (gateway.log(), trace.read_text(), *(f"{a.headers}{a.body}" for a in answers)):
         assert "secret" not in text and hashed("hashed-secret")[7:] not in text
 
 
@@ -107,21 +107,21 @@ async def test_a_tenant_past_its_limits_gets_429_and_others_do_not(serve, engine
     tenants = {"few": {"max_concurrent_requests": 2}, "thrifty": {"tokens_per_minute": 600}, "free": {}}
     gateway = await serve(engine, tenants={name: {"keys": [name], **own} for name, own in tenants.items()})
     engine.hold()
-    held = [gateway.chat(headers=bearer("few")) for _ in range(2)]
+    held = [gateway.ask(headers=bearer("few")) for _ in range(2)]
     await until(lambda: engine.running == 2)
-    refused = await gateway.chat(headers=bearer("few"))
+    refused = await gateway.ask(headers=bearer("few"))
     assert (refused.status, refused.reason) == (429, "tenant_concurrency")
     engine.release()
     await asyncio.gather(*held)
-    assert (await gateway.chat(headers=bearer("few"))).status == 200
+    assert (await gateway.ask(headers=bearer("few"))).status == 200
 
-    assert (await gateway.chat("tide " * 800, bearer("thrifty"))).status == 200  # about 1,000 tokens
+    assert (await gateway.ask("tide " * 800, headers=bearer("thrifty"))).status == 200  # about 1,000 tokens
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="thrifty", max_retries=0) as client:
         with pytest.raises(openai.RateLimitError) as caught:
             await client.chat.completions.create(**chat_body())
     assert caught.value.body["reason"] == "tenant_tokens"
     assert int(caught.value.response.headers["retry-after"]) > 20
-    assert (await gateway.chat(headers=bearer("free"))).status == 200
+    assert (await gateway.ask(headers=bearer("free"))).status == 200
 
 
 async def test_shares_follow_weights_and_the_users_of_one_key_take_turns(serve, engine):
@@ -141,27 +141,23 @@ async def test_a_key_decides_the_latency_target_and_the_class(serve, engine):
     tenants = {"quick": {"keys": ["q"], "ttft_slo_ms": 200}, "nightly": {"keys": ["n"], "batch": True}}
     gateway = await serve(engine, tenants=tenants, max_inflight_requests=1)
     engine.hold()
-    requests = [gateway.chat(headers=bearer("n") | {"x-tidegate-class": "interactive"}) for _ in range(2)]
+    requests = [gateway.ask(headers=bearer("n") | {"x-tidegate-class": "interactive"}) for _ in range(2)]
     await gateway.until_metric("queue_sequences", 1, **{"class": "batch"})
-    assert (await gateway.chat(headers=bearer("q"))).reason == "deadline"
+    assert (await gateway.ask(headers=bearer("q"))).reason == "deadline"
     engine.release()
     assert {answer.status for answer in await asyncio.gather(*requests)} == {200}
 
 
 async def test_a_stored_response_belongs_to_its_tenant(serve, engine):
     gateway = await serve(engine, tenants={"a": {"keys": ["a"]}, "b": {"keys": ["b"]}}, api_key="shared")
-    stored = (await gateway.call("POST", "/v1/responses", json={"input": "x"}, headers=bearer("a"))).json[
-        "id"
-    ]
+    stored = (await gateway.post("/v1/responses", json={"input": "x"}, headers=bearer("a"))).json["id"]
     follow_up = {"input": "y", "previous_response_id": stored}
     for key, status in (("a", 200), ("b", 404), ("shared", 404)):
         assert (await gateway.get(f"/v1/responses/{stored}", bearer(key))).status == status, key
-        assert (
-            await gateway.call("POST", "/v1/responses", json=follow_up, headers=bearer(key))
-        ).status == status
+        assert (await gateway.post("/v1/responses", json=follow_up, headers=bearer(key))).status == status
 
 
 async def test_unnamed_clients_are_told_apart_by_address(serve, engine):
     gateway = await serve(engine)
-    assert (await gateway.chat()).status == 200
+    assert (await gateway.ask()).status == 200
     assert await gateway.metric("tenant_requests_total", tenant="127.0.0.1") == 1

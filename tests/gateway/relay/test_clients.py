@@ -8,8 +8,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.gateway.rig import serving
 from tests.support.mock_engine import MockEngine
+from tests.support.rig import serving
 
 QUESTION = "北京今天的潮水有多高?🌊"
 HELLO = [{"role": "user", "content": QUESTION}]

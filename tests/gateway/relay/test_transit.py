@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.gateway.rig import CHAT, GENERATING, serving
+from tests.support.messages import CHAT, GENERATING
 from tests.support.mock_engine import LATE_FAULTS, MockEngine, until
+from tests.support.rig import serving
 
 JSON = {"content-type": "application/json"}
 AWKWARD = (
@@ -23,10 +24,10 @@ async def test_an_engine_gets_the_clients_bytes_apart_from_the_documented_edits(
         for padding in (0, 100_000, 3_000_000):  # each size takes another way through the gateway
             fields = AWKWARD % ("A" * padding)
             untouched = f' {{ "model" : "m", {fields} }}\n'.encode()
-            assert (await gateway.send(CHAT, data=untouched, headers=JSON)).status == 200
+            assert (await gateway.post(CHAT, data=untouched, headers=JSON)).status == 200
             assert engine.requests[-1].raw == untouched
             edited = f'{{"priority":3,{fields},"bootstrap_host":"elsewhere","kv_transfer_params":{{}}}}'
-            assert (await gateway.send(CHAT, data=edited.encode(), headers=JSON)).status == 200
+            assert (await gateway.post(CHAT, data=edited.encode(), headers=JSON)).status == 200
             assert engine.requests[-1].raw == f'{{{fields},"model":"m"}}'.encode()
         for tokens in ([1, 2, 3], [[1, 2], [3]]):
             await gateway.ask(tokens, "/v1/completions")
@@ -72,14 +73,14 @@ async def test_only_listed_routes_pass():
     engine = MockEngine()
     async with serving(engine) as gateway:
         for path in ("/v1/rerank", "/v1/score", "/pooling", "/generate", "/infill", "/detokenize"):
-            assert (await gateway.send(path, json={"model": "m"})).status == 200
+            assert (await gateway.post(path, json={"model": "m"})).status == 200
             assert engine.requests.pop().path == path
         form = b'--b\r\ncontent-disposition: form-data; name="model"\r\n\r\nm\r\n--b\r\n\r\n\xff\x00\r\n--b--'
         multipart = {"content-type": "multipart/form-data; boundary=b"}
-        assert (await gateway.send("/v1/audio/transcriptions", data=form, headers=multipart)).status == 200
+        assert (await gateway.post("/v1/audio/transcriptions", data=form, headers=multipart)).status == 200
         assert engine.requests.pop().raw == form
         for path in ("/v1/load_lora_adapter", "/reset_prefix_cache", "/api/pull", "/v1/responses/a/b"):
-            assert (await gateway.send(path, json={"model": "m"})).status == 404
+            assert (await gateway.post(path, json={"model": "m"})).status == 404
         assert not engine.requests
 
 
@@ -115,7 +116,7 @@ async def test_a_later_failure_ends_with_an_error_event_and_counts_as_one():
                 assert answer.events[-1]["error"]["message"], (path, fault)
                 assert (await gateway.ask()).status == 200
         failures = len(GENERATING) * len(LATE_FAULTS)
-        assert await gateway.metric("tidegate_requests_total", outcome="failed") == failures
+        assert await gateway.metric("requests_total", outcome="failed") == failures
         assert len(engine.requests) == 2 * failures, "nothing is retried once output has started"
 
 

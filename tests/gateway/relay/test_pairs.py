@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.gateway.rig import serving
 from tests.support.mock_engine import MockEngine, until
+from tests.support.rig import serving
 
 both_forms = pytest.mark.parametrize("dialect", ["sglang", "vllm"])
 ORIGINALS = {"max_tokens": 50, "max_completion_tokens": 50, "min_tokens": 5, "stream": True}
@@ -59,7 +59,7 @@ async def test_both_stages_have_limits_and_prefill_waits_for_room_in_decode(dial
         tasks = [*await gateway.occupy(prefill), await gateway.enqueue(), await gateway.enqueue()]
         prefill.release()
         await until(lambda: decode.running == 2 and prefill.completed == 2)
-        await gateway.until_waiting(1)
+        await gateway.until_metric("requests_waiting", 1)
         assert len(prefill.requests) == 2
         decode.release()
         assert {answer.status for answer in await asyncio.gather(*tasks)} == {200}

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.gateway.rig import prompts, serving
 from tests.support.mock_engine import MockEngine
+from tests.support.rig import prompts, serving
 
 ONE_SLOT = "--max-inflight-requests 1"
 
@@ -33,7 +33,7 @@ async def test_backlogged_tenants_share_tokens_by_weight():
             for name, size in sizes.items()
             for number in range(40)
         ]
-        await gateway.until_waiting(80)
+        await gateway.until_metric("requests_waiting", 80)
         engine.release()
         await asyncio.gather(*waiters)
         assert 17 <= sum(prompt.startswith("heavy") for prompt in prompts(engine)[1:41]) <= 23
@@ -67,6 +67,6 @@ async def test_one_models_full_engine_holds_up_no_other_model():
         await gateway.occupy(full)
         await gateway.enqueue(priority=-9)
         assert (await gateway.ask(model="other")).engine == free.url
-        listed = (await gateway.send("/v1/models", "GET")).json["data"]
+        listed = (await gateway.get("/v1/models")).json["data"]
         assert {card["id"] for card in listed} == {"m", "other"}
         assert [(await gateway.ask(model=name)).status for name in ("absent", None)] == [404, 400]

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from tests.gateway.forked import forked_gateway
-from tests.operations.support import ADMIN_KEY, connected
+from tests.support.rig import ADMIN_KEY, started
 
 
 @pytest.fixture
@@ -31,8 +30,7 @@ def serve(stack, config_path, configure):
 
     async def start(*engines, wait_for="/ready", tls=None, **settings):
         configure(*engines, **settings)
-        starting = forked_gateway(["--config", config_path], config_path.with_name("log"))
-        gateway = await stack.enter_async_context(connected(starting, wait_for, tls))
+        gateway = await stack.enter_async_context(started(config=config_path, wait_for=wait_for, tls=tls))
         if len(engines) > 1 and wait_for == "/ready":
             await gateway.until_metric("engine_ready", len(engines))
         return gateway

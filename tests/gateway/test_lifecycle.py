@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.operations.support import parse_answers, raw_request
+from tests.support.messages import parse_answers, raw_request
 from tests.support.mock_engine import until
 
 
@@ -14,21 +14,21 @@ async def test_it_starts_without_engines_and_adopts_latecomers(serve, mock):
     await first.stop()
     await second.stop()
     gateway = await serve(first, second, wait_for="/health")
-    for answer in (await gateway.get("/ready"), await gateway.chat()):
+    for answer in (await gateway.get("/ready"), await gateway.ask()):
         assert (answer.status, answer.reason) == (503, "no_engine")
 
     await first.start()
     await gateway.until_status("/ready", 200)
-    assert (await gateway.chat()).status == 200
+    assert (await gateway.ask()).status == 200
     await second.start()
     await gateway.until_metric("engine_ready", 2)
-    assert (await gateway.chat(model="other")).status == 200
+    assert (await gateway.ask(model="other")).status == 200
 
 
 async def test_readiness_follows_the_engines_and_waiters_hear_of_their_loss(serve, engine):
     gateway = await serve(engine, max_inflight_requests=1, queue_timeout_secs=1)
     engine.hold()
-    requests = [gateway.chat() for _ in range(3)]
+    requests = [gateway.ask() for _ in range(3)]
     await gateway.until_metric("requests_waiting", 2)
     await engine.stop()
     await gateway.until_status("/ready", 503)
@@ -37,7 +37,7 @@ async def test_readiness_follows_the_engines_and_waiters_hear_of_their_loss(serv
     engine.release()
     await engine.start()
     await gateway.until_status("/ready", 200)
-    assert (await gateway.chat()).status == 200
+    assert (await gateway.ask()).status == 200
 
 
 async def test_probes_answer_under_overload_and_a_busy_engine_stays_ready(serve, engine):
@@ -45,7 +45,7 @@ async def test_probes_answer_under_overload_and_a_busy_engine_stays_ready(serve,
     gateway = await serve(engine, max_waiting_bytes=2**14, max_body_bytes=2**12, **limits)
     engine.hold()
     engine.reports = "silent"
-    requests = [gateway.chat() for _ in range(100)]
+    requests = [gateway.ask() for _ in range(100)]
     await gateway.until_metric("requests_rejected_total", 78)
     paths = ("/health", "/ready", "/metrics", "/status.json", "/admin/engines") * 4
     assert {answer.status for answer in await asyncio.gather(*(gateway.admin("GET", p) for p in paths))} == {
@@ -59,27 +59,27 @@ async def test_an_engine_that_looks_healthy_but_generates_nothing_is_taken_out(s
     stalled, sound = await mock(), await mock()
     gateway = await serve(stalled, sound, first_byte_timeout_secs=0.5, cb_threshold=2, policy="round_robin")
     stalled.fail("silent", times=100)
-    answers = await asyncio.gather(*(gateway.chat(stream=True) for _ in range(8)))
+    answers = await asyncio.gather(*(gateway.ask(stream=True) for _ in range(8)))
     assert all(answer.is_whole_stream for answer in answers)
     assert await gateway.metric("engine_breaker_open", engine=stalled.url) == 1
     asked = len(stalled.requests)
-    await asyncio.gather(*(gateway.chat(stream=True) for _ in range(8)))
+    await asyncio.gather(*(gateway.ask(stream=True) for _ in range(8)))
     assert len(stalled.requests) == asked
 
 
 async def test_a_drain_fails_readiness_then_refuses_and_finishes_what_it_holds(serve, engine):
     gateway = await serve(engine, max_inflight_requests=1, shutdown_delay_secs=1.5)
     engine.hold(after_tokens=1)
-    accepted = [gateway.chat(stream=True), gateway.chat(stream=True)]
+    accepted = [gateway.ask(stream=True), gateway.ask(stream=True)]
     await gateway.until_metric("requests_waiting", 1)
     gateway.process.terminate()
     await gateway.until_status("/ready", 503)
     assert (await gateway.get("/health")).status == 200
-    accepted.append(gateway.chat(stream=True))
+    accepted.append(gateway.ask(stream=True))
     await gateway.until_metric("requests_waiting", 2)
 
     await asyncio.sleep(1.7)
-    late = await gateway.chat()
+    late = await gateway.ask()
     assert (late.status, late.reason, late.headers["connection"]) == (503, "draining", "close")
     engine.release()
     assert all(answer.is_whole_stream for answer in await asyncio.gather(*accepted))
@@ -91,11 +91,11 @@ async def test_a_drain_fails_readiness_then_refuses_and_finishes_what_it_holds(s
 async def test_whatever_outlasts_the_grace_period_gets_an_explicit_error(serve, engine, second_signal):
     gateway = await serve(engine, max_inflight_requests=2, shutdown_drain_secs=600 if second_signal else 0.2)
     engine.hold(after_tokens=1)
-    stream, whole = gateway.chat(stream=True), gateway.chat()
+    stream, whole = gateway.ask(stream=True), gateway.ask()
     await until(lambda: engine.running == 2)
     async with gateway.connection() as (half_sent, writer):
         writer.write(raw_request()[:-5])
-        waiter = gateway.chat()
+        waiter = gateway.ask()
         await gateway.until_metric("requests_waiting", 1)
         gateway.process.terminate()
         if second_signal:
@@ -113,6 +113,6 @@ async def test_whatever_outlasts_the_grace_period_gets_an_explicit_error(serve, 
 async def test_idle_connections_do_not_hold_up_the_exit(serve, engine):
     gateway = await serve(engine, shutdown_drain_secs=600)
     async with gateway.connection():
-        assert (await gateway.chat()).status == 200
+        assert (await gateway.ask()).status == 200
         gateway.process.terminate()
         assert await gateway.exit_code() == 0

@@ -1,0 +1,36 @@
+"""A real Valkey or Redis on loopback."""
+
+import contextlib
+import subprocess
+
+import redis
+
+from tests.support.processes import free_port, wait_until
+from tests.support.programs import require
+
+PASSWORD = "open-sesame"
+
+
+class Store:
+    """Owns the server's process, and a client for looking inside it."""
+
+    def __init__(self):
+        self.port, self.process = free_port(), None
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url)
+
+    def start(self):
+        """It keeps nothing on disk, so it always starts empty."""
+        program = require("valkey-server", "redis-server")
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", PASSWORD]
+        self.process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL)
+        wait_until(self._answers, what="the store's answer")
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+
+    def _answers(self):
+        with contextlib.suppress(redis.ConnectionError):
+            return self.client.ping()
