@@ -11,7 +11,7 @@ from statistics import fmean
 
 from msgspec import structs
 
-from tidegate.sim.fit import COSTS, Observation, Times, fit_profile, predict
+from tidegate.live.fit import COSTS, Observation, Times, fit_profile, predict
 from tidegate.sim.profile import DEFAULT_PRESET, load_profile
 from tidegate.sim.traces.rows import Row
 

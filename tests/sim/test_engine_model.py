@@ -6,7 +6,7 @@ from msgspec import structs
 
 from tidegate.config.errors import ConfigError
 from tidegate.engine.scheduler import Scheduler
-from tidegate.sim.fit import Observation, fit_profile, predict
+from tidegate.live.fit import Observation, fit_profile, predict
 from tidegate.sim.profile import DEFAULT_PRESET, load_profile, preset_names
 from tidegate.sim.traces.rows import Row
 from tidegate.sim.traces.synthetic import chat_traffic

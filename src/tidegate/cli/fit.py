@@ -16,13 +16,13 @@ from tidegate.cli import replay, traffic
 from tidegate.config.errors import ConfigError
 from tidegate.config.urls import canonical_url
 from tidegate.core.types.numbers import Count
+from tidegate.live.replay import open_sender
 from tidegate.sim.profile import DEFAULT_PRESET, Profile, load_profile
-from tidegate.sim.replay import open_sender
 from tidegate.sim.traces.reading import read_trace
 from tidegate.sim.traces.rows import Row
 
 if TYPE_CHECKING:
-    from tidegate.sim.fit import Episode
+    from tidegate.live.fit import Episode
 
 USUAL_STEP_TOKENS = (2048, 256, 512, 8192)
 # A small cache is modelled in the engines' own blocks. In a large one, they would only cost time.
@@ -58,7 +58,7 @@ def run(flags: Namespace) -> int:
         raise ConfigError("Give a request LOG, or the --url of an engine. See `tidegate fit --help`.")
     traffic.check_output(flags.output, "--output")
     traffic.require_extra("A fit", "scipy", "fit")
-    from tidegate.sim.fit import fit_profile
+    from tidegate.live.fit import fit_profile
 
     shape, episodes = _from_log(flags) if flags.log else uvloop.run(_from_engine(flags))
     if shape.kv_tokens < SMALL_CACHE_TOKENS:
@@ -77,7 +77,7 @@ def run(flags: Namespace) -> int:
 
 
 def _from_log(flags: Namespace) -> tuple[Profile, list[Episode]]:
-    from tidegate.sim.fit import episode_from_log
+    from tidegate.live.fit import episode_from_log
 
     rows = read_trace(flags.log)
     served = Counter(row.timing.engine for row in rows if row.timing is not None)
@@ -94,7 +94,7 @@ def _from_log(flags: Namespace) -> tuple[Profile, list[Episode]]:
 
 
 async def _from_engine(flags: Namespace) -> tuple[Profile, list[Episode]]:
-    from tidegate.sim.survey import reported_capacity, survey
+    from tidegate.live.survey import reported_capacity, survey
 
     server = replay.target(flags)
     shape = structs.replace(load_profile(DEFAULT_PRESET), source="sent to the engine")

@@ -21,11 +21,10 @@ from tidegate.config.serve import ServeConfig
 from tidegate.core.types.numbers import Fraction
 from tidegate.sim.plan import Planner
 from tidegate.sim.profile import load_profile
-from tidegate.sim.report import Summary, summarize
-from tidegate.sim.results import row_terms
+from tidegate.sim.reports.summary import Summary, summarize
+from tidegate.sim.reports.terminal import print_table, progress
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.simulation import Simulation
-from tidegate.sim.terminal import print_table, progress
 from tidegate.sim.traces.rows import Row
 
 _ENCODERS = {".toml": msgspec.toml.encode, ".yaml": msgspec.yaml.encode, ".yml": msgspec.yaml.encode}

@@ -13,11 +13,11 @@ from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
 from tidegate.config.urls import canonical_url
 from tidegate.core.types.outcomes import Outcome
-from tidegate.sim.replay import Target, open_sender
-from tidegate.sim.report import Run, spread_ms, summarize
+from tidegate.live.replay import Target, open_sender
+from tidegate.sim.reports.summary import Run, spread_ms, summarize
+from tidegate.sim.reports.terminal import progress
 from tidegate.sim.results import Result
 from tidegate.sim.scenario import describe_targets
-from tidegate.sim.terminal import progress
 from tidegate.sim.traces.rows import Row
 
 NOTICEABLE_LAG_MS = 50.0

@@ -13,11 +13,11 @@ from tidegate.config.serve import ServeConfig
 from tidegate.sim.chaos import ChaosError, run_chaos
 from tidegate.sim.faults import parse_fault
 from tidegate.sim.profile import load_profile
-from tidegate.sim.report import Run, summarize
+from tidegate.sim.reports.summary import Run, summarize
+from tidegate.sim.reports.terminal import progress
 from tidegate.sim.rivals import USUAL_RIVALS, rival
 from tidegate.sim.scenario import Scenario, default_engines
 from tidegate.sim.simulation import Simulation
-from tidegate.sim.terminal import progress
 from tidegate.sim.traces.rows import Row, sped_up
 from tidegate.sim.traces.synthetic import chat_traffic
 

@@ -15,8 +15,8 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.serve import Seconds
 from tidegate.core.types.numbers import Count, Positive
 from tidegate.sim.profile import DEFAULT_PRESET, preset_names
-from tidegate.sim.report import Run, Summary
-from tidegate.sim.terminal import print_table
+from tidegate.sim.reports.summary import Run, Summary
+from tidegate.sim.reports.terminal import print_table
 from tidegate.sim.traces.entries import TimeUnit
 from tidegate.sim.traces.reading import read_trace
 from tidegate.sim.traces.rows import Row, requests_per_s, sped_up
@@ -127,6 +127,6 @@ def report(
     else:
         print_table(summaries, setting)
     if flags.html is not None:
-        from tidegate.sim.page import render_page  # matplotlib is an extra
+        from tidegate.sim.reports.page import render_page  # matplotlib is an extra
 
         write_output(flags.html, render_page(runs, setting, curves))

@@ -1,1 +1,1 @@
-"""Traces, modelled engines, replay and reports: the same core in virtual time."""
+"""Traces, modelled engines and reports: the same core in virtual time."""

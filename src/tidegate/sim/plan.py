@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from tidegate.config.errors import ConfigError
-from tidegate.sim.report import Summary
+from tidegate.sim.reports.summary import Summary
 from tidegate.sim.scenario import Scenario, default_engines
 from tidegate.sim.traces.rows import Row, requests_per_s, sped_up
 

@@ -1,4 +1,8 @@
-"""Reads an OpenAI-compatible answer for its times, its length and how it ended."""
+"""Reads an OpenAI-compatible answer for its times, its length and how it ended.
+
+This is a second parser on purpose, and shares no code with `tidegate.wire`. It is a measuring tool: if it
+used the gateway's parser, a mistake there would also be in the measurement, and would not show.
+"""
 
 import time
 from collections.abc import Callable
@@ -16,15 +20,15 @@ LONGEST_ERROR_BYTES = 65_536
 LONGEST_REASON = 40
 
 
-class Delta(Struct):
+class ChatDelta(Struct):
     content: Any = None
     reasoning: Any = None
     reasoning_content: Any = None
     tool_calls: Any = None
 
 
-class Choice(Struct):
-    delta: Delta | None = None
+class ChatChoice(Struct):
+    delta: ChatDelta | None = None
     finish_reason: str | None = None
 
     @property
@@ -36,35 +40,37 @@ class PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
-class Usage(Struct):
+class ChatUsage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
 
 
-class Body(Struct):
+class ChatBody(Struct):
     """A whole answer, or one event of a stream."""
 
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+    choices: list[ChatChoice] | None = None
+    usage: ChatUsage | None = None
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(Body).decode
+_decode = msgspec.json.Decoder(ChatBody).decode
 
 
 @dataclass
-class Answer:
+class AnswerReader:
+    """Owns what has been seen of one answer so far. It counts as failed until a proper end arrives."""
+
     outcome: Outcome = Outcome.FAILED
     reason: str | None = "cut_short"
     message: str = ""  # the server's own words for an error
     first_token_at: float | None = None  # by the monotonic clock
     token_events: int = 0
-    usage: Usage | None = None
+    usage: ChatUsage | None = None
     on_first_token: Callable[[], None] = lambda: None
 
     async def read(self, response: aiohttp.ClientResponse) -> None:
-        """What it has seen stands, should the read be cancelled."""
+        """If the read is cancelled, the fields keep what was seen until then."""
         if response.status != 200:
             self.message = (await response.content.read(LONGEST_ERROR_BYTES)).decode(errors="replace")
             self._fail(response.status, response.headers.get("x-tidegate-reason"))
@@ -75,7 +81,7 @@ class Answer:
                 if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                     self._take(_decode(data), streamed=True)
 
-    def _take(self, body: Body, streamed: bool) -> None:
+    def _take(self, body: ChatBody, streamed: bool) -> None:
         if body.error is not None:  # engines also refuse within a stream that began with a 200
             error = body.error if isinstance(body.error, dict) else {}
             self.message = str(body.error)

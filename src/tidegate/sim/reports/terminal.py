@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tidegate.sim.report import Spread, Summary
+from tidegate.sim.reports.summary import Spread, Summary
 
 MOST_TENANTS = 12
 LONGEST_NAME = 60

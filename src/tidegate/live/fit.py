@@ -20,23 +20,24 @@ from tidegate.sim.traces.rows import Row
 COSTS = ("step_s", "sequence_s", "context_token_s", "prefill_token_s")
 LEAST_TIMED = 5
 MOST_TIMED = 400  # more would slow the fit, and hardly change it
-# The search is over logarithms, offset so that the solver's relative probe is about 5% of each cost.
+# The solver varies log(cost / first guess) + _OFFSET, within _REACH either way. Its probes are relative
+# to that number, so the offset makes each probe change a cost by about 5% (_OFFSET * _PROBE).
 _OFFSET, _PROBE, _REACH = 10.0, 0.005, 6.0
-_OUTLIER = 0.1  # errors beyond about 10% count linearly
+_OUTLIER = 0.1  # errors above about 10% count linearly, not squared, so outliers weigh less
 _LEAST_S = 1e-4
-_RARELY_S = 3600.0  # only first and last tokens matter here
+_FLUSH_S = 3600.0  # only first and last tokens are timed, so those between need not be delivered
 
 
 class Times(NamedTuple):
-    """Since the request reached the engine."""
+    """Seconds from when the request reached the engine."""
 
     first_token_s: float | None
     end_s: float
 
 
 class Observation(NamedTuple):
-    row: Row  # it arrives when it reached the engine
-    times: Times | None  # without them, it is only load
+    row: Row  # its `arrival_s` is when it reached the engine, not the gateway
+    times: Times | None  # `None` for a request that adds load but is not compared
 
 
 Episode = list[Observation]
@@ -74,7 +75,7 @@ def episode_from_log(rows: list[Row], engine: str) -> Episode:
 
 
 def fit_profile(episodes: list[Episode], shapes: Sequence[Profile]) -> Fit:
-    """`shapes` give the capacities. Where one is not known, pass several, and the best is taken."""
+    """`shapes` give the capacities. If one is unknown, pass a shape for each guess: the best fit wins."""
     timed = [(row, times) for episode in episodes for row, times in episode if times is not None]
     if len(timed) < LEAST_TIMED:
         raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {len(timed)}.")
@@ -95,7 +96,7 @@ def fit_profile(episodes: list[Episode], shapes: Sequence[Profile]) -> Fit:
 def predict(profile: Profile, rows: list[Row]) -> list[Times]:
     """The times of requests that are sent straight to one engine."""
     clock = Clock()
-    engine = ModelledEngine(profile, "priority", clock, flush_s=_RARELY_S)
+    engine = ModelledEngine(profile, "priority", clock, flush_s=_FLUSH_S)
     watches = [_Stopwatch(clock, row.arrival_s) for row in rows]
 
     def send(row: Row, watch: _Stopwatch) -> None:
@@ -112,6 +113,8 @@ def predict(profile: Profile, rows: list[Row]) -> list[Times]:
 
 @dataclass
 class _Stopwatch:
+    """Listens to one modelled request, and owns its first-token and end times."""
+
     clock: Clock
     sent_s: float
     first_token_s: float | None = None
@@ -149,7 +152,7 @@ def _search(errors: Callable[[Iterable[float]], list[float]], start: list[float]
 
 
 def _first_guess(timed: list[tuple[Row, Times]]) -> list[float]:
-    """The quickest answers show the bare step, and the quickest prompts the cost of a token."""
+    """Guess a step's cost from the quickest token gaps, and a token's from the quickest prefills."""
     gaps_s = sorted(
         (times.end_s - (times.first_token_s or 0)) / max(row.tokens_per_sequence - 1, 1)
         for row, times in timed
@@ -172,7 +175,8 @@ def _log_errors(profile: Profile, episode: Episode) -> list[float]:
         pairs = [(modelled.end_s, seen.end_s)]
         if seen.first_token_s is not None and modelled.first_token_s is not None:
             answer_s = seen.end_s - seen.first_token_s
-            # A quick first token is a step or two early or late by chance, which must not count as an error.
+            # A first token varies by a step or two by chance. Padding both times keeps that from
+            # looking like a large relative error when the time is short.
             grace_s = GRACE_TOKENS * answer_s / row.tokens_per_sequence
             pairs = [
                 (modelled.first_token_s + grace_s, seen.first_token_s + grace_s),

@@ -1,4 +1,4 @@
-"""Asks a live engine for its capacity, and times it on loads that tell its four costs apart."""
+"""Asks a live engine for its capacity, and times it under varied loads, so that a fit can find each cost."""
 
 from contextlib import suppress
 
@@ -6,15 +6,14 @@ from msgspec import structs
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import WorkerConfig
-from tidegate.core.engines.state import EngineState
 from tidegate.core.types.outcomes import Outcome
 from tidegate.fleet.dialects import detect
 from tidegate.fleet.monitor import MODELS_PATH, ModelList
 from tidegate.fleet.probe import Probe, ProbeError, open_session
 from tidegate.fleet.worker import Listing, Worker
-from tidegate.sim.fit import Episode, Observation, Times
+from tidegate.live.fit import Episode, Observation, Times
+from tidegate.live.replay import Sender
 from tidegate.sim.profile import Profile
-from tidegate.sim.replay import Sender
 from tidegate.sim.traces.rows import Row
 
 SHORT_TOKENS = 64
@@ -26,8 +25,8 @@ LONG_PROMPTS_A_BURST = 4
 
 
 async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Profile:
-    """`shape`, with whatever the engine says of itself."""
-    worker = Worker(Listing(WorkerConfig(url=url)), EngineState(url))
+    """`shape`, with each capacity that the engine reports in place of its own."""
+    worker = Worker(Listing(WorkerConfig(url=url)), Engine(url))
     worker.api_key = api_key
     async with open_session() as session:
         probe = Probe(session, worker)
@@ -37,7 +36,7 @@ async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Pr
         except ProbeError as error:
             raise ConfigError(f"{url}: {error}.") from None
         report = None
-        with suppress(ProbeError):  # the flags and defaults stand in for what it does not say
+        with suppress(ProbeError):  # flags and defaults supply whatever it does not report
             await dialect.inspect(probe)
             report = await dialect.load(probe)
     contexts = (model.max_model_len or dialect.context_tokens(model.id) for model in models)
@@ -52,8 +51,8 @@ async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Pr
 
 
 async def survey(sender: Sender, shape: Profile) -> list[Episode]:
-    """Lone prompts of growing length, and then bursts of growing width, short and long."""
-    await _burst(sender, 2, SHORT_TOKENS)  # an engine's first steps are slow
+    """Time single prompts of growing length, then growing bursts of short and of long prompts."""
+    await _burst(sender, 2, SHORT_TOKENS)  # a warm-up: an engine's first steps are slow
     episodes = []
     tokens, longest = SHORT_TOKENS, min(LONGEST_PROMPT_TOKENS, shape.longest_tokens - 2 * ANSWER_TOKENS)
     while True:
@@ -73,7 +72,8 @@ async def survey(sender: Sender, shape: Profile) -> list[Episode]:
 async def _burst(sender: Sender, width: int, prompt_tokens: int) -> Episode:
     episode = []
     results = await sender.play([Row(0.0, prompt_tokens, ANSWER_TOKENS)] * width)
-    for result in sorted(results, key=lambda result: result.started_s):  # the order in which it took them
+    # In the order in which the engine started them.
+    for result in sorted(results, key=lambda result: result.started_s):
         if result.outcome is not Outcome.COMPLETED:
             raise ConfigError(
                 f"A fit needs an idle engine that accepts all, and one request got `{result.reason}`."

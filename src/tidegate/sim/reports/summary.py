@@ -30,7 +30,7 @@ class TenantSummary(Struct):
 class Summary(Struct, kw_only=True):
     name: str
     requests: int  # every row; the other figures leave out a warm-up
-    seconds: float  # that good requests and tokens are divided by
+    seconds: float  # the divisor of `good_requests_s` and `good_tokens_s`
     last_end_s: float  # since the first arrival
     offered_requests_s: float
     offered_tokens_s: float
@@ -106,7 +106,10 @@ def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summa
 
 
 def _serving_s(results: list[Result], from_s: float) -> float:
-    """A backlog takes until its last good request starts, and a burst as long as its typical answer."""
+    """How long serving took: until the last good request started, and at least one median answer.
+
+    Dividing by the time of arrivals alone would overstate the goodput of a backlog or of a single burst.
+    """
     good = [result for result in results if result.in_time]
     if not good:
         return 0.0

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from tidegate.sim.report import IN_TIME, LATE, Run, Summary, good_tokens, offered_tokens
+from tidegate.sim.reports.summary import IN_TIME, LATE, Run, Summary, good_tokens, offered_tokens
+from tidegate.sim.reports.terminal import busiest_tenants, printable
 from tidegate.sim.results import Result
-from tidegate.sim.terminal import busiest_tenants, printable
 
 POINTS = 200
 WINDOWS = 20
@@ -27,7 +27,7 @@ _GUIDE = "#8896a3"
 
 
 def goodput(runs: list[Run], curves: list[list[Summary]]) -> str:
-    """A line through the runs at each load, or else a dot for each stretch of the one run."""
+    """With `curves`, a line through each run's loads. Without, a dot for each time window of a run."""
     with _chart("Offered tokens a second", "Good tokens a second") as (axes, svg):
         for index, (run, colour) in enumerate(zip(runs, cycle(_RUN_COLOURS))):
             if curves:

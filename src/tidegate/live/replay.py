@@ -19,19 +19,21 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
 from tidegate.core.types.outcomes import Outcome
 from tidegate.fleet.monitor import ModelList
-from tidegate.sim.answers import Answer
-from tidegate.sim.prompts import Prompts
-from tidegate.sim.results import Result, is_in_time, patience_s, row_terms
+from tidegate.live.answers import AnswerReader
+from tidegate.live.prompts import PromptWriter
+from tidegate.sim.results import Result, is_in_time, patience_s
 from tidegate.sim.traces.rows import DEFAULT_MODEL, DEFAULT_TENANT, Row
 
 GREETING_TIMEOUT_S = 60.0
-KEEP_ALIVE_S = 3.0  # engines close an idle connection after 5 s
+KEEP_ALIVE_S = 3.0  # below the 5 s after which engines close an idle connection
 LONGEST_EVENT_BYTES = 2**20
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError, msgspec.DecodeError)
 
 
 @dataclass(frozen=True)
 class Target:
+    """The server to send to, and how to call it."""
+
     url: str
     config: ServeConfig  # for the model, the keys and the targets
     patience_s: float | None = None
@@ -39,18 +41,20 @@ class Target:
 
 
 class Sender:
+    """Sends rows to one server. Owns what `greet` learned of it, and the record of its own lateness."""
+
     def __init__(self, session: aiohttp.ClientSession, target: Target) -> None:
         self.session = session
         self.lags_s: list[float] = []  # how late each request left
         self._target = target
-        self._prompts = Prompts()
+        self._prompts = PromptWriter()
         self._models: list[str] = []
 
     async def greet(self, first: Row) -> None:
-        """Fail early and clearly, and learn how many tokens the server's chat template adds."""
+        """Send one tiny request, to fail early on a bad setup and to measure the chat template's tokens."""
         url, model = self._target.url, self._target.config.model
         row = msgspec.structs.replace(first, prompt_tokens=1, output_tokens=1, sequences=1, blocks=())
-        answer = Answer()
+        answer = AnswerReader()
         try:
             async with asyncio.timeout(GREETING_TIMEOUT_S):
                 self._models = [model] if model else await self._list_models(row)
@@ -76,7 +80,8 @@ class Sender:
         async with asyncio.TaskGroup() as group:
             for row in rows:
                 await asyncio.sleep(start + row.arrival_s - time.monotonic())
-                group.create_task(send(row, min(start + row.arrival_s, time.monotonic())))  # timers round
+                # A timer may fire slightly early, and a request is never due after it was sent.
+                group.create_task(send(row, min(start + row.arrival_s, time.monotonic())))
         return results
 
     async def _list_models(self, row: Row) -> list[str]:
@@ -90,7 +95,7 @@ class Sender:
         return [model.id for model in listed]
 
     async def _send(self, row: Row, due: float) -> Result:
-        config, answer = self._target.config, Answer()
+        config, answer = self._target.config, AnswerReader()
         leaves_after_s = config.request_timeout_secs if row.leaves_after_s is None else row.leaves_after_s
         try:
             async with (
@@ -105,7 +110,7 @@ class Sender:
             answer.outcome, answer.reason = Outcome.FAILED, type(error).__name__
         return _result(row, config, answer, due)
 
-    async def _ask(self, row: Row, answer: Answer, due: float | None = None) -> None:
+    async def _ask(self, row: Row, answer: AnswerReader, due: float | None = None) -> None:
         body, url = self._body(row), f"{self._target.url}/v1/chat/completions"
         if due is not None:
             self.lags_s.append(max(0.0, time.monotonic() - due))
@@ -160,7 +165,7 @@ def _timeout(due: float, after_s: float | None) -> asyncio.Timeout:
     return asyncio.timeout(None if after_s is None else due + after_s - time.monotonic())
 
 
-def _result(row: Row, config: ServeConfig, answer: Answer, due: float) -> Result:
+def _result(row: Row, config: ServeConfig, answer: AnswerReader, due: float) -> Result:
     end_s, usage = time.monotonic() - due, answer.usage
     first_s = None if answer.first_token_at is None else answer.first_token_at - due
     completed = answer.outcome is Outcome.COMPLETED

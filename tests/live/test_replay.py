@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.mock_engine import MockEngine, until
 from tests.support.processes import free_port, running, wait_until
-from tidegate.sim.prompts import Prompts
+from tidegate.live.prompts import PromptWriter
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ async def test_clients_leave_when_their_patience_ends(in_thread, write_trace):
 
 
 async def test_it_warns_of_its_own_lag_and_of_short_answers(in_thread, write_trace, monkeypatch):
-    monkeypatch.setattr(Prompts, "text", lambda *_: time.sleep(0.1) or "slow")
+    monkeypatch.setattr(PromptWriter, "text", lambda *_: time.sleep(0.1) or "slow")
     async with MockEngine() as engine:
         done = await in_thread(
             "replay", write_trace(3, 1), "--url", engine.url, "--json", "--ttft-slo-ms", 50

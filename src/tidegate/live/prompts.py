@@ -1,4 +1,4 @@
-"""Text for a row: as many tokens as it names, and shared prefixes where its blocks are shared."""
+"""Makes up a prompt for a trace's row: of the row's length, and with the prefixes that it shares."""
 
 import secrets
 from random import Random
@@ -13,11 +13,13 @@ _THREE_LETTERS = (
 WORDS = _THREE_LETTERS.split()
 
 
-class Prompts:
+class PromptWriter:
+    """Owns the random state of one replay's prompts. The same block always gives the same words."""
+
     def __init__(self) -> None:
         self.template_tokens = 0  # what the server adds to every prompt
-        self._salt = secrets.token_hex(8)  # so that a second replay finds nothing of the first in a cache
-        self._private = Random()
+        self._salt = secrets.token_hex(8)  # so that a replay never hits an earlier replay's cache
+        self._unshared = Random()
 
     def text(self, row: Row) -> str:
         tokens = max(1, row.prompt_tokens - self.template_tokens)
@@ -27,5 +29,5 @@ class Prompts:
                 break
             count = min(int(index * row.block_tokens), tokens) - len(words)
             words += Random(f"{self._salt} {block}").choices(WORDS, k=count)
-        words += self._private.choices(WORDS, k=tokens - len(words))
+        words += self._unshared.choices(WORDS, k=tokens - len(words))
         return " ".join(words)

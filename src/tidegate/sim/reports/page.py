@@ -3,9 +3,9 @@
 from html import escape
 from operator import attrgetter
 
-from tidegate.sim import charts
-from tidegate.sim.report import Run, Summary
-from tidegate.sim.terminal import offered, sections
+from tidegate.sim.reports import charts
+from tidegate.sim.reports.summary import Run, Summary
+from tidegate.sim.reports.terminal import offered, sections
 
 _STYLE = """
 body { margin: 0 auto; padding: 1.5rem; max-width: 72rem; font: 15px/1.45 system-ui, sans-serif;

@@ -1,0 +1,1 @@
+"""Tools that measure a live server: replaying a trace against it, and fitting a profile to its times."""

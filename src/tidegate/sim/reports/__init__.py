@@ -1,0 +1,1 @@
+"""What a simulated or replayed run shows: its figures, as a table, JSON or an HTML page."""
