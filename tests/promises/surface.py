@@ -76,7 +76,7 @@ def commands():
         page = output_of(command, "--help").partition("\n\n")[2]
         facts |= {f"{command} {name}" for name in re.findall(r"^  ([A-Z]+)(?:  |$)", page, re.MULTILINE)}
         for entry in re.findall(r"^  (-\S.*?)(?:  |$)", page, re.MULTILINE):
-            choices = re.search(r" \{?([a-z\d_-]+(?:[|,][a-z\d_-]+)*)\}?$", entry)
+            choices = re.search(r" \{?([a-z\d][a-z\d_|,-]*)\}?$", entry)
             for flag in re.findall(r"--[\w-]+", entry):
                 facts.add(f"{command} {flag}")
                 if "..." in entry:
