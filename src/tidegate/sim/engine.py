@@ -13,6 +13,7 @@ from tidegate.engine.scheduler import Scheduler, SchedulerConfig, Step
 from tidegate.engine.sequence import Request
 from tidegate.sim.clock import Clock
 from tidegate.sim.faults import Fault, FaultKind
+from tidegate.sim.hosted import HostedApi
 from tidegate.sim.profile import Profile
 from tidegate.sim.traces.rows import Row
 
@@ -20,12 +21,17 @@ from tidegate.sim.traces.rows import Row
 FLUSH_S = 0.05
 ERROR_DELAY_S = 0.001
 _INDEX_BITS = 27  # enough for the blocks of the largest KV cache
+_STALL = FaultKind.STALL  # reading an enum's attribute is slow enough to show in every step
+_REPORTS_SLOTS = ("tidegate", "llama-server")
+_REPORTS_KV = ("tidegate", "vllm")
 
 
 class Listener(Protocol):
     """The far end of one connection to an engine."""
 
-    def on_tokens(self, tokens: int) -> None: ...
+    def on_tokens(self, tokens: int) -> None:
+        """As a relay counts them: one for each event, however many it holds."""
+
     def on_complete(self) -> None: ...
     def on_invalid(self) -> None: ...
     def on_error(self, busy: bool) -> None: ...
@@ -33,13 +39,18 @@ class Listener(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One request on one engine. It owns the counts of what its listener has been sent."""
+
     listener: Listener
     request: Request
-    sent_tokens: int = field(default=0, init=False)
+    row: Row
+    sent_tokens: int = field(default=0, init=False)  # at the end, what `usage` says
+    sent_events: int = field(default=0, init=False)
 
     @property
     def cached_tokens(self) -> int:
-        return self.request.sequences[0].cached_len or 0
+        sequences = self.request.sequences
+        return (sequences[0].cached_len or 0) if sequences else 0
 
 
 class Stride(NamedTuple):
@@ -55,6 +66,8 @@ class Stride(NamedTuple):
 
 
 class ModelledEngine:
+    """Owns the jobs of one engine, its faults, and the step under way."""
+
     def __init__(
         self, profile: Profile, policy: SchedulingPolicy, clock: Clock, flush_s: float = FLUSH_S
     ) -> None:
@@ -66,7 +79,7 @@ class ModelledEngine:
             block_size=profile.block_tokens,
             max_num_seqs=profile.max_sequences,
             max_num_batched_tokens=profile.step_tokens,
-            policy=policy,
+            policy=policy if profile.heeds_priority else "fcfs",
             enable_prefix_caching=profile.prefix_caching,
         )
         self.scheduler = Scheduler(self._config)
@@ -74,6 +87,8 @@ class ModelledEngine:
         self._work: Step | Stride | None = None
         self._flush_s, self._flush_due_s = flush_s, 0.0
         self._serials = count(1)
+        self._dialect = "openai" if profile.hosted else profile.dialect
+        self._hosted = self._new_hosted_api()
 
     # What the gateway sees.
 
@@ -81,22 +96,24 @@ class ModelledEngine:
         return self._clock.now < self._faulty_until_s[kind]
 
     def info(self, models: list[str]) -> EngineInfo:
-        profile = self.profile
+        profile, dialect = self.profile, self._dialect
+        slots_known = profile.slots_known or dialect in _REPORTS_SLOTS
         return EngineInfo(
             models=tuple(ModelCard(name, profile.longest_tokens) for name in models),
-            max_sequences=profile.max_sequences if profile.dialect == "tidegate" else None,
-            kv_capacity_tokens=None if profile.dialect == "openai" else self._config.kv_capacity_tokens,
-            own_prefill_count=profile.dialect == "vllm",
+            max_sequences=profile.max_sequences if slots_known else None,
+            kv_capacity_tokens=self._config.kv_capacity_tokens if dialect in _REPORTS_KV else None,
+            own_prefill_count=dialect == "vllm",
         )
 
     def report(self) -> LoadReport | None:
-        if self.profile.dialect == "openai" or self.suffers(FaultKind.MUTE):
+        if self._dialect == "openai" or self.suffers(FaultKind.MUTE):
             return None
         scheduler = self.scheduler
         running = len(scheduler.active)
         waiting = scheduler.slots.running + scheduler.slots.waiting - running
-        pending = scheduler.pending_prefill_tokens if self.profile.dialect == "tidegate" else None
-        return LoadReport(running, waiting, scheduler.kv_tokens, pending)
+        pending = scheduler.pending_prefill_tokens if self._dialect == "tidegate" else None
+        kv_tokens = scheduler.kv_tokens if self._dialect in _REPORTS_KV else None
+        return LoadReport(running, waiting, kv_tokens, pending)
 
     def start(self, row: Row, listener: Listener) -> Job | None:
         """Without a job, the listener soon hears why."""
@@ -112,14 +129,21 @@ class ModelledEngine:
             self._clock.at(now + ERROR_DELAY_S, listener.on_invalid)
             return None
         request = Request("", row.priority, now, row.sequences)
-        job = self.jobs[request] = Job(listener, request)
+        job = self.jobs[request] = Job(listener, request, row)
+        if self._hosted is not None:
+            self._hosted.start(request, row)
+            return job
         self.scheduler.submit(request)
         self.scheduler.add_prompt(request, row.prompt_tokens, answer_tokens, self._hashes(row), row.sequences)
         self._interrupt()
         return job
 
     def abort(self, job: Job) -> None:
-        if self.jobs.pop(job.request, None):
+        if not self.jobs.pop(job.request, None):
+            return
+        if self._hosted is not None:
+            self._hosted.end(job.request)
+        else:
             self.scheduler.abort(job.request)
             self._interrupt()
 
@@ -128,14 +152,31 @@ class ModelledEngine:
         if fault.kind is FaultKind.DIE:
             lost, self.jobs = self.jobs, {}
             self.scheduler, self._work = Scheduler(self._config), None
+            if self._hosted is not None:
+                self._hosted.drop_all()
             for job in lost.values():
                 job.listener.on_error(busy=False)
 
     # Inside.
 
+    def _new_hosted_api(self) -> HostedApi | None:
+        if not self.profile.hosted:
+            return None
+        return HostedApi(
+            self.profile,
+            self._config.policy,
+            self._clock,
+            self._flush_s,
+            deliver=lambda request, tokens, done: self._deliver(self.jobs[request], tokens, done),
+            stalled_until_s=lambda: self._faulty_until_s[FaultKind.STALL],
+        )
+
     def _hashes(self, row: Row) -> list[int]:
         """The prompt in this engine's blocks. What the trace gives no id for is shared with nobody."""
         size, private = self.profile.block_tokens, -next(self._serials)
+        if not row.blocks:
+            first = private << _INDEX_BITS
+            return list(range(first, first + row.prompt_tokens // size))
         ids = [row.block_at(stop - 1) for stop in range(size, row.prompt_tokens + 1, size)]
         return [(private if each is None else each) << _INDEX_BITS | index for index, each in enumerate(ids)]
 
@@ -158,32 +199,28 @@ class ModelledEngine:
         scheduler, profile, now = self.scheduler, self.profile, self._clock.now
         if steady_steps := scheduler.steady_steps():
             sequences = len(scheduler.active)
-            step_s = self._step_s(sequences, sum([each.computed_len for each in scheduler.active]), 0)
+            step_s = self._step_s(sequences, sum([each.computed_len for each in scheduler.active]))
             steps = min(steady_steps, max(1, math.ceil((self._flush_due_s - now) / step_s)))
             stride = Stride(now, step_s, sequences * profile.context_token_s, steps)
             self._await(stride, stride.after(steps))
             return
         decodes, prefills = step = scheduler.schedule()
         held_tokens = sum([each.computed_len - 1 for each in decodes] + [chunk.start for chunk in prefills])
-        step_s = self._step_s(
-            len(decodes) + len(prefills), held_tokens, step.num_prefill_tokens - len(prefills)
-        )
+        step_s = self._step_s(len(decodes) + len(prefills), held_tokens)
+        for _, start, stop in prefills:
+            step_s += profile.chunk_s(start, stop)
         self._await(step, now + step_s)
 
-    def _step_s(self, sequences: int, held_tokens: int, prefill_tokens: int) -> float:
+    def _step_s(self, sequences: int, held_tokens: int) -> float:
         profile = self.profile
-        return (
-            profile.step_s
-            + profile.sequence_s * sequences
-            + profile.context_token_s * held_tokens
-            + profile.prefill_token_s * prefill_tokens
-        )
+        return profile.step_s + profile.sequence_s * sequences + profile.context_token_s * held_tokens
 
     def _finish(self, work: Step | Stride) -> None:
         if work is not self._work:
             return
-        if self.suffers(FaultKind.STALL):
-            self._await(work, self._faulty_until_s[FaultKind.STALL])
+        now, stalled_until_s = self._clock.now, self._faulty_until_s[_STALL]
+        if now < stalled_until_s:
+            self._await(work, stalled_until_s)
             return
         if isinstance(work, Stride):
             self.scheduler.skip(work.steps)
@@ -191,24 +228,43 @@ class ModelledEngine:
             for sequence in self.scheduler.complete(work):
                 if sequence.finish_reason or sequence.length == sequence.prompt_len + 1:
                     self._send(sequence.request)
-        if self._clock.now >= self._flush_due_s:
-            self._flush_due_s = self._clock.now + self._flush_s
-            for sequence in self.scheduler.active:
-                self._send(sequence.request)
+        if now >= self._flush_due_s:
+            self._flush_due_s = now + self._flush_s
+            self._flush()
         self._work = None
         if self.scheduler.has_work:
             self._begin()
 
+    def _flush(self) -> None:
+        jobs, plain_events = self.jobs, self.profile.event_tokens == 1
+        for sequence in self.scheduler.active:
+            job = jobs[sequence.request]
+            row = job.row
+            if not row.stream:
+                continue
+            if not plain_events or row.sequences > 1:
+                self._send(sequence.request)
+            # The usual case is spelled out, since a simulation spends most of its time here.
+            elif unsent := sequence.length - sequence.prompt_len - job.sent_tokens:
+                job.sent_events = job.sent_tokens = job.sent_tokens + unsent
+                job.listener.on_tokens(unsent)
+
     def _send(self, request: Request) -> None:
-        job = self.jobs.get(request)
-        if job is None:
-            return
-        unsent = -job.sent_tokens
-        for sequence in request.sequences:
-            unsent += sequence.length - sequence.prompt_len
-        if unsent:
-            job.sent_tokens += unsent
-            job.listener.on_tokens(unsent)
-        if request.finish_reason:
-            del self.jobs[request]
+        if (job := self.jobs.get(request)) is not None:
+            tokens = 0
+            for sequence in request.sequences:
+                tokens += sequence.length - sequence.prompt_len
+            self._deliver(job, tokens, request.finish_reason is not None)
+
+    def _deliver(self, job: Job, tokens: int, done: bool) -> None:
+        """`tokens` is the whole answer so far. The first goes alone, and the last event may not be full."""
+        if tokens and not job.row.is_embedding:
+            full_events, left_over = divmod(tokens - 1, self.profile.event_tokens)
+            events = 1 + full_events + (done and left_over > 0)
+            unsent = events - job.sent_events
+            job.sent_tokens, job.sent_events = tokens, events
+            if unsent:
+                job.listener.on_tokens(unsent)
+        if done:
+            del self.jobs[job.request]
             job.listener.on_complete()

@@ -26,6 +26,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     sequence_s: Cost  # for each sequence in the step
     context_token_s: Cost  # for each token that those sequences already hold
     prefill_token_s: Cost  # for each token that a sequence computes beyond one
+    attention_s: Cost = 0.0  # for each pair of such a token and an earlier one of its sequence
 
     kv_tokens: Annotated[Count, Meta(le=10**8)]
     max_sequences: Count = 256
@@ -33,12 +34,37 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     context_tokens: Count = 131_072
     block_tokens: Count = 128
     prefix_caching: bool = True
-    dialect: Literal["vllm", "tidegate", "openai"] = "vllm"  # decides what it reports
+    heeds_priority: bool = True
+    event_tokens: Count = 1  # in each event of a stream but the first and the last
+
+    dialect: Literal["vllm", "tidegate", "llama-server", "openai"] = "vllm"  # decides what it reports
+    slots_known: bool = False  # the gateway is told `max_sequences`, whatever the dialect
+
+    hosted: bool = False  # each request runs as if alone, and nothing is cached or reported
+    latency_s: Cost = 0.0  # before a hosted API begins to read a prompt
+
+    def __post_init__(self) -> None:
+        if self.latency_s and not self.hosted:
+            raise ValueError("`latency_s` needs `hosted = true`")
 
     @property
     def longest_tokens(self) -> int:
         """Of a prompt and its answer."""
         return min(self.context_tokens, self.kv_tokens // self.block_tokens * self.block_tokens)
+
+    def chunk_s(self, start: int, stop: int) -> float:
+        """What reading these tokens of a prompt adds to a step that holds its sequence."""
+        return (self.prefill_token_s + self.attention_s * (start + stop) / 2) * (stop - start - 1)
+
+    def lone_step_s(self, held_tokens: float) -> float:
+        return self.step_s + self.sequence_s + self.context_token_s * held_tokens
+
+    def lone_first_token_s(self, prompt_tokens: int) -> float:
+        """On an idle engine, with nothing cached."""
+        return self.latency_s + sum(
+            self.lone_step_s(start) + self.chunk_s(start, min(start + self.step_tokens, prompt_tokens))
+            for start in range(0, prompt_tokens, self.step_tokens)
+        )
 
 
 def preset_names() -> list[str]:

@@ -38,15 +38,19 @@ class Scenario:
         """The engines that the configuration names come first. Further ones are like them, in turn."""
         named = named_engines(self.config, settings)
         kinds = named or [("", "plain", None)]
+        stated_slots = {worker.url: worker.max_num_seqs for worker in self.config.workers}
         specs = []
         for index, (name, role, service), profile in zip(
             range(self.engines), cycle(kinds), cycle(self.profiles)
         ):
+            profile = with_engine_flags(profile, self.config)
+            if slots := stated_slots.get(name):
+                profile = structs.replace(profile, max_sequences=slots, slots_known=True)
             if index >= len(named):
                 name = f"{name}#{index}"
             if role == "decode":  # it is handed the prompt's KV
-                profile = structs.replace(profile, prefill_token_s=0.0)
-            specs.append(EngineSpec(name, role, service, with_engine_flags(profile, self.config)))
+                profile = structs.replace(profile, prefill_token_s=0.0, attention_s=0.0)
+            specs.append(EngineSpec(name, role, service, profile))
         return specs
 
     def describe(self) -> str:

@@ -37,6 +37,11 @@ class Row(Struct, frozen=True, gc=False):
     timing: Timing | None = None
 
     @property
+    def is_embedding(self) -> bool:
+        """Its prompt is read, and no token comes back."""
+        return self.max_output_tokens == 0
+
+    @property
     def tokens_per_sequence(self) -> int:
         return max(1, -(-self.output_tokens // self.sequences))
 
