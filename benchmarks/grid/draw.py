@@ -27,6 +27,7 @@ LONG_PROMPT_DEVIATIONS = 2.33  # one prompt in a hundred would be longer
 
 SCORED_REQUESTS = 700
 SCORED_LIFETIMES, LEAST_SCORED_S = 8, 15.0
+MOST_SCORED_LIFETIMES = 24
 WARM_UP_LIFETIMES, LEAST_WARM_UP_S = 3, 5.0
 USUAL_WORK, MOST_WORK = 0.7, 1.6  # roughly seconds of CPU: a fleet shrinks to the first, if it can
 
@@ -153,10 +154,13 @@ def _plan(
     caches_fill_s = 3 * prefix_count(traffic.prefixes_per_engine, len(fleet)) / capacity_per_s
     # Under overload most requests are refused, and it is the served ones that must outweigh chance.
     enough_requests_s = max(SCORED_REQUESTS / requests_per_s, SCORED_REQUESTS / 2 / capacity_per_s)
+    # Just above capacity a queue grows slowly, and a short run would end before it is too long.
+    growing_lifetimes = min(3 / (load - 1), MOST_SCORED_LIFETIMES) if targets and load > 1 else 0
+    scored_lifetimes = max(SCORED_LIFETIMES, 0 if burst_lifetimes else growing_lifetimes)
     return Schedule(
         requests_per_s=requests_per_s,
         warm_up_s=max(WARM_UP_LIFETIMES * lifetime_s, LEAST_WARM_UP_S, caches_fill_s, enough_requests_s / 10),
-        scored_s=max(SCORED_LIFETIMES * lifetime_s, LEAST_SCORED_S, enough_requests_s),
+        scored_s=max(scored_lifetimes * lifetime_s, LEAST_SCORED_S, enough_requests_s),
         cool_down_s=lifetime_s,
         burst_s=burst_lifetimes[0] * lifetime_s if burst_lifetimes else None,
         silence_s=burst_lifetimes[1] * lifetime_s if burst_lifetimes else 0.0,

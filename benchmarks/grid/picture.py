@@ -35,7 +35,7 @@ def draw_picture(verdicts: Sequence[Verdict], path: Path) -> None:
     right.set_ylabel("Good tokens: times the best cap's")
     limits = right.get_ylim()
     right.set_yscale("log")
-    right.set_yticks(RATIO_TICKS, [f"{tick:g}" for tick in RATIO_TICKS])
+    right.set_yticks(RATIO_TICKS, [f"≤ {low:g}", *(f"{tick:g}" for tick in RATIO_TICKS[1:-1]), f"≥ {high:g}"])
     right.set_ylim(max(limits[0], low * 0.95), limits[1])
     right.yaxis.set_minor_locator(NullLocator())
 
