@@ -12,6 +12,9 @@
   sequences, and lone engines that need many seconds for each request.
 - A cell scores about 700 requests or more, over at least 8 request lifetimes and 15 s.
   Its warm-up takes at least 3 lifetimes and 5 s.
+
+At that length, chance moves a cell's ratio of good tokens by 2 to 3 points, and the best cap gains about 2
+from being chosen in hindsight. `--stretch` makes cells longer, to tell a near miss from chance.
 """
 
 from benchmarks.grid.cell import Cell

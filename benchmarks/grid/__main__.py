@@ -44,22 +44,25 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers-only", action="store_true", help="fill that file, without running Tidegate")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every cell and its results")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the grid; needs matplotlib")
+    parser.add_argument("--stretch", type=float, default=1.0, metavar="X", help="score X times as long")
     parser.add_argument("--processes", type=int, default=1, metavar="N")
     arguments = parser.parse_args()
     if arguments.peers_only and arguments.peers is None:
         parser.error("--peers-only needs --peers")
+    if arguments.stretch <= 0:
+        parser.error("--stretch must be above 0")
     return arguments
 
 
-def run_cell(peers_path: Path | None, seed: int) -> Run:
-    cell = draw_cell(seed)
+def run_cell(peers_path: Path | None, stretch: float, seed: int) -> Run:
+    cell = draw_cell(seed, stretch)
     peers = cached_peers(cell, peers_path)
     started_s = time.process_time()
     return Run(Verdict(cell, run_tidegate(cell), peers), time.process_time() - started_s)
 
 
-def fill_peers(peers_path: Path, seed: int) -> None:
-    cached_peers(draw_cell(seed), peers_path)
+def fill_peers(peers_path: Path, stretch: float, seed: int) -> None:
+    cached_peers(draw_cell(seed, stretch), peers_path)
 
 
 def for_each_seed(work: Callable[[int], T], seeds: list[int], processes: int) -> list[T]:
@@ -88,9 +91,9 @@ def main() -> int:
     arguments = parse_arguments()
     seeds = arguments.seeds if arguments.cell is None else [arguments.cell]
     if arguments.peers_only:
-        for_each_seed(partial(fill_peers, arguments.peers), seeds, arguments.processes)
+        for_each_seed(partial(fill_peers, arguments.peers, arguments.stretch), seeds, arguments.processes)
         return 0
-    runs = for_each_seed(partial(run_cell, arguments.peers), seeds, arguments.processes)
+    runs = for_each_seed(partial(run_cell, arguments.peers, arguments.stretch), seeds, arguments.processes)
     verdicts = [run.verdict for run in runs]
     if arguments.json:
         arguments.json.write_bytes(msgspec.json.encode(verdicts))

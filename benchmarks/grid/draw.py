@@ -4,6 +4,8 @@ import math
 from random import Random
 from typing import NamedTuple, get_args
 
+from msgspec import structs
+
 from benchmarks.grid.capacity import Capacity, capacity, mean_answer_tokens, mean_context_tokens
 from benchmarks.grid.cell import BULK, QUIET, URGENT, Cell, Lengths, Schedule, Targets, Traffic, TrafficKind
 from benchmarks.grid.engines import (
@@ -45,7 +47,8 @@ class Outline(NamedTuple):
     load: float
 
 
-def draw_cell(seed: int) -> Cell:
+def draw_cell(seed: int, stretch: float = 1.0) -> Cell:
+    """`stretch` makes the same cell score so many times as long, which leaves less to chance."""
     rng = Random(f"cell {seed}")
     ((streams, reports),) = rng.choices(list(SIGNAL_WEIGHTS), list(SIGNAL_WEIGHTS.values()))
     traffic_kind = rng.choice(get_args(TrafficKind))
@@ -56,7 +59,8 @@ def draw_cell(seed: int) -> Cell:
     outline = Outline(seed, kinds, engines, streams, reports, traffic_kind, has_targets, load)
     while (cell := _fill_in(rng, outline)) is None:
         pass
-    return cell
+    schedule = structs.replace(cell.schedule, scored_s=cell.schedule.scored_s * stretch)
+    return structs.replace(cell, schedule=schedule)
 
 
 def _fill_in(rng: Random, outline: Outline) -> Cell | None:

@@ -1,5 +1,7 @@
 """Runs Tidegate on a cell. It is told the targets, and nothing else."""
 
+from typing import Any
+
 from benchmarks.grid.cell import BULK, Cell, Targets
 from benchmarks.grid.score import Ending, Score, score
 from benchmarks.grid.traffic import make_rows
@@ -25,7 +27,7 @@ def score_results(cell: Cell, results: list[Result]) -> Score:
     return score(cell, map(_ending, results))
 
 
-def _settings(targets: Targets) -> dict[str, float]:
+def _settings(targets: Targets) -> dict[str, Any]:
     return {"ttft_slo_ms": targets.first_token_s * 1000, "tpot_slo_ms": targets.gap_s * 1000}
 
 

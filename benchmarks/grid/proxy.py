@@ -65,7 +65,8 @@ class Proxy:
         self._cell, self._rows = cell, rows
         self._backends = [
             Backend(
-                ModelledEngine(profile, "priority", self.clock, _RARELY_S), caps and caps[index % len(caps)]
+                ModelledEngine(profile, "priority", self.clock, _RARELY_S),
+                caps[index % len(caps)] if caps else None,
             )
             for index, profile in enumerate(cell.fleet)
         ]

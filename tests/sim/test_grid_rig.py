@@ -68,6 +68,11 @@ def test_an_idle_engine_serves_a_cells_longest_request_in_time(seed):
             assert is_in_time(cell, ending)
 
 
+def test_a_stretched_cell_goes_on_with_the_same_requests():
+    short, long = (make_rows(draw_cell(3, stretch)) for stretch in (1, 3))
+    assert long[: len(short)] == short and len(long) > 2 * len(short)
+
+
 def test_a_limit_on_the_answer_tells_nothing_of_its_length():
     cell = next(cell for cell in map(draw_cell, range(50)) if cell.traffic.max_output_tokens)
     rows = [row for row in make_rows(cell) if not row.is_embedding]
