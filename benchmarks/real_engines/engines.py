@@ -1,0 +1,78 @@
+"""Each engine on loopback, with a few slots. One thread leaves a core for the front and the client."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.real_engines.programs import free_port, output_of, serving
+from benchmarks.real_engines.weights import cut_weights
+
+MODEL_NAME = "cut:latest"
+SLOTS = 4
+SLOT_CONTEXT_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    version: str
+
+
+@contextmanager
+def llama_server(weights: Path) -> Iterator[Server]:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [
+        *("llama-server", "--host", "127.0.0.1", "--port", port, "--offline", "--metrics"),
+        *("--model", weights, "--alias", MODEL_NAME, "--threads", 1, "--n-gpu-layers", 0),
+        *("--parallel", SLOTS, "--ctx-size", SLOTS * SLOT_CONTEXT_TOKENS),
+        *("--cache-ram", 0),  # it would keep every prompt, and search them all for each new one
+        *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),  # 16 bits need AVX2
+    ]
+    one_blas_thread = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    with serving(command, f"{url}/health", os.environ | one_blas_thread):
+        yield Server(url, _version("llama-server", "version:"))
+
+
+@contextmanager
+def ollama(weights: Path) -> Iterator[Server]:
+    url = f"http://127.0.0.1:{free_port()}"
+    with tempfile.TemporaryDirectory() as home:
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": home,
+            "OLLAMA_MODELS": f"{home}/models",
+            "OLLAMA_HOST": url,
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_NUM_PARALLEL": str(SLOTS),
+            "OLLAMA_CONTEXT_LENGTH": str(SLOT_CONTEXT_TOKENS),
+            "OLLAMA_KEEP_ALIVE": "-1",
+        }
+        modelfile = Path(home, "Modelfile")
+        modelfile.write_text(f'FROM "{weights}"\nPARAMETER num_thread 1\nPARAMETER num_gpu 0\n')
+        with serving(["ollama", "serve"], url, environment):
+            output_of("ollama", "create", MODEL_NAME, "--file", modelfile, environment=environment)
+            yield Server(url, _version("ollama", "version is", environment))
+
+
+def _version(program: str, label: str, environment: dict[str, str] | None = None) -> str:
+    return (
+        output_of(program, "--version", environment=environment).partition(label)[2].splitlines()[0].strip()
+    )
+
+
+@dataclass(frozen=True)
+class Engine:
+    program: str
+    layers: int
+    launch: Callable[[Path], AbstractContextManager[Server]]
+
+    def start(self) -> AbstractContextManager[Server]:
+        return self.launch(cut_weights(self.layers))
+
+
+# Of conda-forge's builds only Ollama has AVX2. It gets more layers, so that the capacities are alike.
+ENGINES = [Engine("llama-server", 2, llama_server), Engine("ollama", 5, ollama)]
