@@ -75,4 +75,4 @@ class Engine:
 
 
 # Of conda-forge's builds only Ollama has AVX2. It gets more layers, so that the capacities are alike.
-ENGINES = [Engine("llama-server", 2, llama_server), Engine("ollama", 5, ollama)]
+ENGINES = [Engine("llama-server", 2, llama_server), Engine("ollama", 4, ollama)]
