@@ -5,11 +5,11 @@ from statistics import fmean
 import msgspec
 import pytest
 from msgspec import structs
-from tidegate.sim.fit import Observation, fit_profile, predict
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig, WorkerConfig
 from tidegate.engine.scheduler import Scheduler
+from tidegate.live.fit import Observation, fit_profile, predict
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import ModelledEngine
 from tidegate.sim.faults import Fault, FaultKind

@@ -54,7 +54,7 @@ def test_a_damaged_body_is_read_or_gets_a_400(api):
             assert error.status == 400 and json.loads(error.openai_body()), seed
             continue
         read += 1
-        assert prompt.count >= 1 and 0 <= prompt.longest_share <= 1, seed
+        assert prompt.prompts >= 1 and 0 <= prompt.longest_share <= 1, seed
         if api.is_json:
             edited = b"".join(edit(body, {"model": b'"other"'}))
             assert edited == b"".join(edit(body, {"model": b'"other"'}, spans)), seed

@@ -23,6 +23,7 @@ from tidegate.sim.plan import Planner
 from tidegate.sim.profile import load_profile
 from tidegate.sim.reports.summary import Summary, summarize
 from tidegate.sim.reports.terminal import print_table, progress
+from tidegate.sim.results import row_terms
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.simulation import Simulation
 from tidegate.sim.traces.rows import Row

@@ -21,7 +21,7 @@ from tidegate.core.types.outcomes import Outcome
 from tidegate.fleet.monitor import ModelList
 from tidegate.live.answers import AnswerReader
 from tidegate.live.prompts import PromptWriter
-from tidegate.sim.results import Result, is_in_time, patience_s
+from tidegate.sim.results import Result, is_in_time, patience_s, row_terms
 from tidegate.sim.traces.rows import DEFAULT_MODEL, DEFAULT_TENANT, Row
 
 GREETING_TIMEOUT_S = 60.0

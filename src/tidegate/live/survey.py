@@ -6,6 +6,7 @@ from msgspec import structs
 
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import WorkerConfig
+from tidegate.core.engines.state import EngineState
 from tidegate.core.types.outcomes import Outcome
 from tidegate.fleet.dialects import detect
 from tidegate.fleet.monitor import MODELS_PATH, ModelList
@@ -26,7 +27,7 @@ LONG_PROMPTS_A_BURST = 4
 
 async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Profile:
     """`shape`, with each capacity that the engine reports in place of its own."""
-    worker = Worker(Listing(WorkerConfig(url=url)), Engine(url))
+    worker = Worker(Listing(WorkerConfig(url=url)), EngineState(url))
     worker.api_key = api_key
     async with open_session() as session:
         probe = Probe(session, worker)

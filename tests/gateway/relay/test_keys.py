@@ -10,6 +10,7 @@ import pytest
 from tests.support.messages import bearer, chat_body
 from tests.support.mock_engine import until
 from tests.support.rig import ADMIN_KEY
+from tidegate.gateway.endpoints import table
 from tidegate.wire import apis
 
 PUBLIC, ADMIN = table.public_routes(Mock(), Mock()), table.admin_routes(Mock(), Mock())
