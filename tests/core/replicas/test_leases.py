@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from tests.replicas.world import ANYONE, World
+from tests.core.replicas.world import ANYONE, World
 from tidegate.core.engines.caps import AdmissionLimits
 from tidegate.core.replicas.leases import LEASE_S, POST_LIFE_S, divide
 from tidegate.core.replicas.posts import Claim, Demand
