@@ -67,24 +67,36 @@ async def test_an_engine_that_looks_healthy_but_generates_nothing_is_taken_out(s
     assert len(stalled.requests) == asked
 
 
-async def test_a_drain_fails_readiness_then_refuses_and_finishes_what_it_holds(serve, engine):
-    gateway = await serve(engine, max_inflight_requests=1, shutdown_delay_secs=1.5)
-    engine.hold(after_tokens=1)
-    accepted = [gateway.ask(stream=True), gateway.ask(stream=True)]
-    await gateway.until_metric("requests_waiting", 1)
+async def test_during_the_shutdown_delay_readiness_fails_and_requests_are_still_served(serve, engine):
+    gateway = await serve(engine, shutdown_delay_secs=600)
     gateway.process.terminate()
     await gateway.until_status("/ready", 503)
     assert (await gateway.get("/health")).status == 200
-    accepted.append(gateway.ask(stream=True))
-    await gateway.until_metric("requests_waiting", 2)
+    answer = await gateway.ask(stream=True)
+    assert answer.is_whole_stream and answer.headers["connection"] == "close"
+    gateway.process.terminate()
+    assert await gateway.exit_code() == 0
 
-    await asyncio.sleep(1.7)
-    late = await gateway.ask()
-    assert (late.status, late.reason, late.headers["connection"]) == (503, "draining", "close")
+
+async def test_after_the_delay_a_drain_refuses_arrivals_and_finishes_what_it_holds(serve, engine):
+    shutdown = {"shutdown_delay_secs": 0.2, "shutdown_drain_secs": 600}
+    gateway = await serve(engine, max_inflight_requests=1, max_waiting_queue_length=2, **shutdown)
+    engine.hold(after_tokens=1)
+    accepted, late = [gateway.ask(stream=True) for _ in range(3)], []
+    await gateway.until_metric("requests_waiting", 2)
+    gateway.process.terminate()
+    await gateway.until_status("/ready", 503)
+
+    async def delay_has_ended():
+        late.append(await gateway.ask())
+        return late[-1].reason != "queue_full"
+
+    await until(delay_has_ended)
+    assert (late[-1].status, late[-1].reason, late[-1].headers["connection"]) == (503, "draining", "close")
     engine.release()
     assert all(answer.is_whole_stream for answer in await asyncio.gather(*accepted))
     assert await gateway.exit_code() == 0
-    assert len(gateway.access_log()) == 4
+    assert len(gateway.access_log()) == len(accepted) + len(late)
 
 
 @pytest.mark.parametrize("second_signal", [False, True])

@@ -147,6 +147,12 @@ class MockEngine:
         self._listener.listen(0)
         socket.create_connection(("127.0.0.1", self.port)).close()  # it fills the backlog
 
+    def close_connections(self):
+        """As its keep-alive timeout would. It goes on listening."""
+        for connection in self._runner.server.connections:
+            if connection.transport is not None:
+                connection.transport.close()
+
     async def stop(self):
         """As if killed: every connection is cut."""
         runner, self._runner = self._runner, None

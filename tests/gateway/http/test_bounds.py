@@ -3,14 +3,23 @@
 import asyncio
 import contextlib
 
-from benchmarks.rig import StubEngine
 from tests.support.messages import bearer, chat_body, parse_answers, raw_request
+from tests.support.mock_engine import until
+from tests.support.stopped_clock import with_stopped_clock
 
 MIB = 2**20
+LONG_ANSWER = ["x" * 2**16] * 600  # 38 MiB, far more than the sockets' buffers hold
+LONG_STREAM = raw_request(chat_body(stream=True), "connection: close\r\n")
 
 
 def memory_bytes(gateway):
     return gateway.process.memory_info().rss
+
+
+async def let_it_read(gateway):
+    """Give it enough turns of its loop, and the senders enough of ours, to pass on all that was sent."""
+    for _ in range(len(LONG_ANSWER)):
+        await gateway.get("/health")
 
 
 async def test_a_client_has_a_limited_time_to_send_and_to_idle(serve, engine):
@@ -74,26 +83,45 @@ async def test_large_bodies_do_not_pile_up_behind_a_pending_answer(serve, engine
         large = raw_request(b" " * 8 * MIB, path="/unknown")
         writer.write(raw_request() + large * 4 + raw_request(headers="connection: close\r\n"))
         await gateway.until_metric("intake_bytes", bool)
-        await asyncio.sleep(0.3)
+        await let_it_read(gateway)
+        assert writer.transport.get_write_buffer_size() > 0, "the sender is held back"
         assert memory_bytes(gateway) - before_bytes < 12 * MIB
         engine.release()
         assert [answer.status for answer in parse_answers(await reader.read())] == [200, *[404] * 4, 200]
 
 
-async def test_a_slow_reader_holds_its_engine_back_and_one_that_stops_is_cut_off(serve, stack):
-    engine = stack.enter_context(StubEngine(slots=2))
-    gateway = await serve(engine, client_timeout_secs=2.5, stream_idle_timeout_secs=1, pacing="off")
+async def test_slow_readers_hold_their_engine_back(serve, mock):
+    engine = await mock(words=LONG_ANSWER)
+    gateway = await serve(engine, pacing="off")
     before_bytes = memory_bytes(gateway)
-    body = chat_body(stream=True, max_tokens=600, token_bytes=2**16)  # 38 MiB
     async with gateway.connection() as (reader, slow), gateway.connection() as (_, stopped):
         for writer in (slow, stopped):
-            writer.write(raw_request(body, "connection: close\r\n"))
-        await asyncio.sleep(1.4)
-        assert await gateway.metric("engine_running_requests") == 2
+            writer.write(LONG_STREAM)
+        await until(lambda: len(engine.requests) == 2)
+        await let_it_read(gateway)
+        assert engine.running == 2
         assert memory_bytes(gateway) - before_bytes < 10 * MIB
         assert parse_answers(await reader.read())[0].is_whole_stream
-        await gateway.until_metric("requests_total", 1, outcome="cancelled")
-        await gateway.until_metric("engine_running_requests", 0)
+
+
+async def test_a_slow_reader_outlasts_the_engines_idle_timeout_and_one_that_stops_is_cut_off(mock):
+    engine = await mock(words=LONG_ANSWER)
+    async with (
+        with_stopped_clock(engine, client_timeout_secs=2.5, stream_idle_timeout_secs=1) as gateway,
+        gateway.connection() as (reader, slow),
+        gateway.connection() as (_, stopped),
+    ):
+        for writer in (slow, stopped):
+            writer.write(LONG_STREAM)
+        await until(lambda: engine.running == 2)
+        for _ in range(4 * len(LONG_ANSWER)):  # enough turns to fill every buffer on the way
+            await asyncio.sleep(0)
+        gateway.advance(2)
+        assert parse_answers(await reader.read())[0].is_whole_stream
+        assert engine.running == 1
+        gateway.advance(1)
+        await until(lambda: engine.disconnects == 1 and not gateway.app.core.running)
+        assert gateway.app.core.ended == {"completed": 1, "cancelled": 1}
 
 
 async def test_distinct_names_leave_series_and_memory_bounded(serve, engine):

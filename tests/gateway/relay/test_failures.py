@@ -5,18 +5,33 @@ import math
 
 import pytest
 
+from tests.support.messages import chat_body, parse_answers, raw_request
 from tests.support.mock_engine import MockEngine, until
 from tests.support.rig import serving
+from tests.support.stopped_clock import with_stopped_clock
 
 ROUND_ROBIN = "--policy round_robin"
 
 
-async def test_idle_closes_cause_no_error_even_without_retries():
-    engine = MockEngine(keep_alive_s=0.01)
-    async with serving(engine, flags="--retry-max-retries 0") as gateway:
-        for step in range(40):
-            assert (await gateway.ask(stream=step % 2 == 0)).status == 200
-            await asyncio.sleep(0.005 + step / 4000)  # around the moment at which the engine closes
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("closes", ["before_the_request", "as_the_request_arrives"])
+async def test_idle_closes_cause_no_error_even_without_retries(mock, closes, stream):
+    async def status():
+        async with gateway.connection() as (reader, writer):
+            writer.write(raw_request(chat_body(stream=stream), "connection: close\r\n"))
+            return parse_answers(await reader.read())[0].status
+
+    engine = await mock(keep_alive_s=600)
+    async with with_stopped_clock(engine, retry_max_retries=0) as gateway:
+        connections = gateway.app.engine_connections
+        assert await status() == 200 and connections.idle
+        if closes == "before_the_request":
+            engine.close_connections()
+            await until(lambda: not connections.idle)
+        else:
+            engine.fail("hangs_up")  # to the gateway, this is an idle close that crossed its request
+        assert await status() == 200
+        assert len(engine.requests) == (2 if closes == "before_the_request" else 3)
 
 
 async def test_each_timeout_fires_by_itself_and_a_progressing_stream_survives_them():
