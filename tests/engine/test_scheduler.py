@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tidegate.engine.scheduler import Chunk, Scheduler, SchedulerConfig
-from tidegate.engine.sequence import Event, FinishReason, Refusal, Request
+from tidegate.engine.sequence import Event, FinishReason, RefusalReason, Request
 
 BLOCK = 4
 
@@ -56,10 +56,10 @@ def test_a_full_queue_keeps_the_best():
     _, worst, _, equal, _ = (submit(scheduler, *each) for each in zip("abcde", [0, 5, 1, 5, 0], strict=True))
     assert (equal.finish_reason, equal.refusal, equal.events) == (
         "rejected",
-        Refusal.QUEUE_FULL,
+        RefusalReason.QUEUE_FULL,
         [Event.REJECTED],
     )
-    assert (worst.refusal, worst.events) == (Refusal.DISPLACED, [Event.QUEUED, Event.REJECTED])
+    assert (worst.refusal, worst.events) == (RefusalReason.DISPLACED, [Event.QUEUED, Event.REJECTED])
     assert run_to_end(scheduler) == ["a", "e", "c"]
 
 
@@ -68,13 +68,13 @@ def test_nobody_is_displaced_for_a_request_that_still_would_not_fit():
     submit(scheduler, "a", n=2)
     submit(scheduler, "b", priority=-2)
     submit(scheduler, "c", priority=9)
-    assert submit(scheduler, "d", n=2).refusal == Refusal.QUEUE_FULL
+    assert submit(scheduler, "d", n=2).refusal == RefusalReason.QUEUE_FULL
     assert scheduler.slots.waiting == 2
 
 
 def test_a_request_that_can_start_needs_no_place():
     scheduler = make_scheduler(max_waiting_queue_length=0)
-    assert [submit(scheduler, name, n=2).refusal for name in "abc"] == [None, None, Refusal.QUEUE_FULL]
+    assert [submit(scheduler, name, n=2).refusal for name in "abc"] == [None, None, RefusalReason.QUEUE_FULL]
 
 
 def test_a_long_prompt_is_chunked_around_the_decodes():

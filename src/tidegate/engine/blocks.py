@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable
 
 
 class BlockPool:
+    """Owns each KV block's count of holders, and the index of full blocks by their hashes."""
+
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._holders = [0] * num_blocks
@@ -49,7 +51,7 @@ class BlockPool:
                 self._hashes[block] = block_hash
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # a tail is useless without its head, so it is evicted first
+        for block in reversed(blocks):  # later blocks are useless without earlier ones: evict them first
             self._holders[block] -= 1
             if self._holders[block]:
                 continue

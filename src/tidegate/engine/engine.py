@@ -9,7 +9,7 @@ from typing import NoReturn
 from tidegate.engine.generation import Choice, Generation, Prompt, extend_block_hashes
 from tidegate.engine.loaded import LoadedModel
 from tidegate.engine.scheduler import Chunk, Scheduler, Step
-from tidegate.engine.sequence import Refusal, Request, Sequence
+from tidegate.engine.sequence import RefusalReason, Request, Sequence
 from tidegate.engine.stats import Stats
 from tidegate.engine.tokenizer import TextStream
 from tidegate.engine.work import Sample, SamplingParams
@@ -17,13 +17,15 @@ from tidegate.wire.errors import ApiError
 
 _RETRY_AFTER_S = 1.0
 _REFUSAL_MESSAGES = {
-    Refusal.QUEUE_FULL: "The engine is busy and its waiting queue is full.",
-    Refusal.DISPLACED: "A more urgent request took this one's place in the full waiting queue.",
-    Refusal.QUEUE_TIMEOUT: "The request waited in the queue for as long as is allowed.",
+    RefusalReason.QUEUE_FULL: "The engine is busy and its waiting queue is full.",
+    RefusalReason.DISPLACED: "A more urgent request took this one's place in the full waiting queue.",
+    RefusalReason.QUEUE_TIMEOUT: "The request waited in the queue for as long as is allowed.",
 }
 
 
 class Engine:
+    """Owns the scheduler, the statistics, and the generation and choices of each admitted request."""
+
     def __init__(self, model: LoadedModel, model_thread: Executor, queue_timeout_s: float | None) -> None:
         self.model = model
         self.scheduler = Scheduler(model.scheduler_config)
@@ -38,7 +40,7 @@ class Engine:
 
     @contextmanager
     def admit(self, request: Request) -> Iterator[Generation]:
-        """Take slots or a place in the queue, or raise the refusal. Leaving the block is the one exit."""
+        """Take slots or a place in the queue, or raise the refusal. Leaving the block ends the request."""
         if self.failure:
             raise self.failure.with_traceback(None)
         rejected = self.scheduler.submit(request)
@@ -64,7 +66,7 @@ class Engine:
             self._may_have_work.set()
 
     def start(self, generation: Generation, prompts: list[Prompt], params: SamplingParams) -> None:
-        """Hand over the tokenized prompts, which divide the request's sequences among them."""
+        """Hand over the tokenized prompts. Each gets an equal part of the request's sequences."""
         if generation.error:
             raise generation.error
         request, block_size = generation.request, self.scheduler.config.block_size

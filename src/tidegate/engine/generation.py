@@ -18,7 +18,7 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     max_tokens: int
     continues_text: bool
-    """False for a chat, whose answer is a text of its own."""
+    """Whether the answer is decoded as a continuation of the prompt. False for a chat."""
 
 
 class Delta(NamedTuple):
@@ -31,7 +31,7 @@ class Delta(NamedTuple):
 
 
 class Generation:
-    """What a handler holds from admission to the end."""
+    """Owns a request's unsent deltas and its error. Its handler holds it from admission to the end."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -48,7 +48,7 @@ class Generation:
         self._has_news.set()
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """All that is new each time, so that a slow reader gets fewer and larger writes."""
+        """Yields all unsent deltas at once, so that a slow reader gets fewer and larger writes."""
         while self._unsent or self.error or not self.request.finish_reason:
             await self._has_news.wait()
             self._has_news.clear()
@@ -59,7 +59,7 @@ class Generation:
 
 
 class Choice:
-    """One sequence's tokens and text."""
+    """Owns one sequence's token ids, random generator and text."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tidegate.core.types.order import Order, RankedQueue, SchedulingPolicy
 from tidegate.engine.blocks import BlockPool
-from tidegate.engine.sequence import Event, FinishReason, Refusal, Request, Sequence
+from tidegate.engine.sequence import Event, FinishReason, RefusalReason, Request, Sequence
 from tidegate.engine.slots import Slots
 
 
@@ -55,6 +55,8 @@ class Step(NamedTuple):
 
 
 class Scheduler:
+    """Owns the slots, the KV blocks, and the progress of every sequence that has a slot."""
+
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.slots = Slots(config.max_num_seqs, config.max_waiting_queue_length)
@@ -62,10 +64,10 @@ class Scheduler:
         self.active: list[Sequence] = []
         """The sequences that hold KV blocks, best first."""
         self.pending_prefill_tokens = 0
-        """Still to compute before the next token, over all sequences but those that decode."""
+        """The tokens that sequences which are not decoding must compute before their next token."""
         self.num_preemptions = 0
         self._ready: RankedQueue[Sequence] = RankedQueue()  # these have a slot, and no blocks yet
-        self._prefilling: Sequence | None = None  # only the last one started can have run out of budget
+        self._prefilling: Sequence | None = None  # the one whose prompt the last step's budget cut short
         self._order = Order(config.policy)
 
     @property
@@ -85,11 +87,11 @@ class Scheduler:
             return []
         displaced = self.slots.in_the_way_of(request)
         if displaced is None:
-            self._reject(request, Refusal.QUEUE_FULL)
+            self._reject(request, RefusalReason.QUEUE_FULL)
             return [request]
         for waiter in displaced:
             self.slots.dequeue(waiter)
-            self._reject(waiter, Refusal.DISPLACED)
+            self._reject(waiter, RefusalReason.DISPLACED)
         self.slots.enqueue(request)
         return displaced
 
@@ -115,7 +117,7 @@ class Scheduler:
         """Reject a request if it still waits for its slots."""
         if request.is_waiting:
             self.slots.dequeue(request)
-            self._reject(request, Refusal.QUEUE_TIMEOUT)
+            self._reject(request, RefusalReason.QUEUE_TIMEOUT)
             self._seat_waiters()
 
     def abort(self, request: Request) -> None:
@@ -152,7 +154,7 @@ class Scheduler:
         return step
 
     def complete(self, step: Step) -> list[Sequence]:
-        """Give a token to each sequence that reached its end, and return those. Some finish by length."""
+        """Count one more token for each fully computed sequence, and return those. Some end by length."""
         reached = step.decodes + [sequence for sequence, _, stop in step.prefills if stop == sequence.length]
         advanced = [sequence for sequence in reached if not sequence.finish_reason]
         for sequence in advanced:
@@ -198,7 +200,7 @@ class Scheduler:
         return decodes
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Add a block, at the cost of the worst sequences. False if it was the worst itself."""
+        """Add a block, preempting the lowest-ranked sequences if need be. False if it was preempted."""
         self._publish(sequence)
         while not self.pool.num_free:
             worst = self.active[-1]
@@ -262,7 +264,7 @@ class Scheduler:
             for sequence in request.sequences:
                 self._ready.add(sequence)
 
-    def _reject(self, request: Request, refusal: Refusal) -> None:
+    def _reject(self, request: Request, refusal: RefusalReason) -> None:
         request.events.append(Event.REJECTED)
         request.refusal = refusal
         self._end_request(request, FinishReason.REJECTED)

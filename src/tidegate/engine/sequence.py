@@ -14,7 +14,7 @@ class FinishReason(StrEnum):
     REJECTED = "rejected"
 
 
-class Refusal(StrEnum):
+class RefusalReason(StrEnum):
     QUEUE_FULL = "queue_full"
     DISPLACED = "displaced"
     QUEUE_TIMEOUT = "queue_timeout"
@@ -29,7 +29,10 @@ class Event(Enum):
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Sequences that are admitted or refused together. Their number is known before their prompts are."""
+    """Owns sequences that are admitted or refused together, and the count of their slots.
+
+    Their number is known before the prompts are tokenized.
+    """
 
     id: str
     priority: int
@@ -43,7 +46,7 @@ class Request:
     sequences: list["Sequence"] = field(default_factory=list, init=False)
     events: list[Event] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
-    refusal: Refusal | None = field(default=None, init=False)
+    refusal: RefusalReason | None = field(default=None, init=False)
 
     @property
     def is_waiting(self) -> bool:
@@ -52,7 +55,7 @@ class Request:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """One prompt and one answer to it."""
+    """One prompt and one answer to it. Owns its lengths, its block hashes and its list of KV blocks."""
 
     request: Request = field(repr=False)
     rank: Rank

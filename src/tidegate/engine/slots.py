@@ -7,7 +7,10 @@ from tidegate.engine.sequence import Event, Request
 
 
 class Slots:
-    """Counts are in sequences. Waiters are seated strictly in order, so a wide request is not overtaken."""
+    """Owns the counts of running and waiting sequences, and the queue of requests without slots.
+
+    Waiters get slots strictly in order, so one that needs many is not overtaken by ones that need few.
+    """
 
     def __init__(self, num_slots: int, max_waiting: int | None) -> None:
         self._num_slots = num_slots
@@ -25,7 +28,7 @@ class Slots:
         return True
 
     def in_the_way_of(self, request: Request) -> list[Request] | None:
-        """The worst waiters, which must leave for this one to wait. None if it outranks too few."""
+        """The lowest-ranked waiters that it must displace to get a place. None if it outranks too few."""
         if self._max_waiting is None:
             return []
         excess = self.waiting + request.num_seqs - self._max_waiting

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tidegate.engine.scheduler import Scheduler, Step
-from tidegate.engine.sequence import Refusal, Sequence
+from tidegate.engine.sequence import RefusalReason, Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,9 @@ LOG_INTERVAL_S = 5.0
 
 
 @dataclass
-class Totals:
+class EngineTotals:
+    """Counts since the engine started."""
+
     prefill_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -31,12 +33,14 @@ class Totals:
 
 
 class Stats(Collector):
+    """Owns the engine's counters. It reads the gauges from the scheduler when it is asked."""
+
     def __init__(self, scheduler: Scheduler, adapters: list[str]) -> None:
         self.finished = Counter[str]()
         self._scheduler = scheduler
         self._adapters = adapters
-        self._totals = Totals()
-        self._refusals = dict.fromkeys(map(str, Refusal), 0)
+        self._totals = EngineTotals()
+        self._refusals = dict.fromkeys(map(str, RefusalReason), 0)
         self._warned_at_s = -math.inf
 
     def count_step(self, step: Step) -> None:
@@ -48,14 +52,16 @@ class Stats(Collector):
             self._totals.prompt_tokens += sequence.prompt_len
             self._totals.cached_tokens += sequence.cached_len or 0
 
-    def count_refusal(self, refusal: Refusal) -> None:
+    def count_refusal(self, refusal: RefusalReason) -> None:
         self._refusals[refusal] += 1
         self._totals.rejected += 1
         if time.monotonic() - self._warned_at_s >= LOG_INTERVAL_S:
             self._warned_at_s = time.monotonic()
             logger.warning(
                 "The waiting queue reached its limit (%s): a request was rejected as %s, %d so far",
-                "--queue-timeout-secs" if refusal is Refusal.QUEUE_TIMEOUT else "--max-waiting-queue-length",
+                "--queue-timeout-secs"
+                if refusal is RefusalReason.QUEUE_TIMEOUT
+                else "--max-waiting-queue-length",
                 refusal,
                 self._totals.rejected,
             )

@@ -16,7 +16,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Owns a model's vocabulary and chat template. Safe to use from several threads."""
 
     def __init__(self, pretrained: Any, max_model_len: int) -> None:
         self._pretrained = pretrained
@@ -58,19 +58,19 @@ class Tokenizer:
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def _check_size(self, size: int, most: int, unit: str) -> None:
-        """Spares the templating and tokenizing of what could not fit even in the longest tokens."""
+        """Refuse, before tokenizing, a text that would be too long even if made of the longest tokens."""
         if size > most:
             limit = f"the maximum context length of {self._max_model_len} tokens"
             raise ApiError(400, f"{size} {unit} can never fit {limit}.")
 
 
 class TextStream:
-    """An answer's text as it comes. It holds back half a character, and what may become a stop string."""
+    """Owns the text of an answer that is held back: half a character, or what may become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
-        # A token's text depends on the tokens before it, so new ones are decoded behind a few that were read.
+        # A token's text depends on the tokens before it, so a few old ones are decoded with the new.
         self._read = list(preceding[-_CONTEXT_TOKENS:])
         self._unread: list[int] = []
         self._held = ""
@@ -101,7 +101,7 @@ class TextStream:
 
 
 def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that `stop` starts with."""
+    """The index of the longest suffix of `text` that is a prefix of `stop`."""
     return next(
         at for at in range(max(0, len(text) - len(stop) + 1), len(text) + 1) if stop.startswith(text[at:])
     )

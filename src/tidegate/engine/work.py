@@ -26,7 +26,7 @@ class SamplingParams:
 
 @dataclass(slots=True)
 class SamplingState:
-    """One sequence's history. The loop changes it between steps only."""
+    """Owns one sequence's tokens and random generator. The loop changes it only between steps."""
 
     params: SamplingParams
     token_ids: list[int]

@@ -43,7 +43,7 @@ async def resolve(url: str) -> list[Listing]:
 
 
 async def watch(look_up: LookUp, target: str, on_change: Callable[[list[Listing]], None]) -> None:
-    """A look-up that fails keeps the last set."""
+    """Report each change in the engines found. A look-up that fails changes nothing."""
     last: list[Listing] | None = None
     last_failure = None
     while True:

@@ -1,7 +1,7 @@
 """Watches one engine, and tells the core what it finds.
 
-Health and load are asked apart, so that a slow load report neither delays the news of a death nor is
-taken for one.
+Health and load are probed separately, so that a slow load report neither delays noticing that the engine
+has died, nor makes it seem dead.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 HEALTH_INTERVAL_S = 1.0
 MODELS_INTERVAL_S = 3.0
 ABSENT_INTERVAL_S = 0.25
-LEAST_INTERVAL_S = 0.05  # between two checks: while the embedded engine starts, or under suspicion
-SILENT_CHECKS = 3  # health checks in a row without an answer, before busy counts as dead
+LEAST_INTERVAL_S = 0.05  # between two checks, while the embedded engine starts or requests fail
+SILENT_CHECKS = 3  # after so many unanswered health checks in a row, it is dead and not just busy
 MAX_MODELS = 4096
 MODELS_PATH = "/v1/models"
 
@@ -66,7 +66,7 @@ class Monitor:
             await asyncio.sleep(LEAST_INTERVAL_S if self._worker.engine.supervised else ABSENT_INTERVAL_S)
 
     async def _meet(self) -> None:
-        """Whatever answers after an absence may be another engine altogether."""
+        """Detect the engine's kind and models anew: after an absence, another may have its address."""
         worker = self._worker
         self._listed = await self._list_models()
         named = worker.listing.config.dialect
@@ -206,7 +206,7 @@ def _owners(listed: list[ListedModel]) -> set[str | None]:
 
 @contextlib.contextmanager
 def _unless_unusable() -> Iterator[None]:
-    """What is known stands until a later probe gets through."""
+    """Ignore a failed probe, and keep what is known, unless it shows that requests would fail too."""
     try:
         yield
     except UnusableError:

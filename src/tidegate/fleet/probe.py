@@ -58,6 +58,8 @@ async def read_at_most(response: aiohttp.ClientResponse, limit_bytes: int) -> by
 
 
 class Probe:
+    """Asks one worker, through the session that the registry owns."""
+
     def __init__(self, session: aiohttp.ClientSession, worker: Reachable) -> None:
         self._session = session
         self._worker = worker

@@ -15,7 +15,7 @@ _SAMPLE = re.compile(rb"(?:\{(.*)\})?[ \t]+(\S+)")
 _LABEL = re.compile(rb'\b(\w+)="((?:[^"\\]|\\.)*)"')
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     value: float
     raw_labels: bytes
 
@@ -26,10 +26,12 @@ class Sample(NamedTuple):
 
 
 class MetricsPage:
+    """Owns the text of one scrape."""
+
     def __init__(self, text: bytes) -> None:
         self._text = b"\n" + text
 
-    def samples(self, name: str) -> Iterator[Sample]:
+    def samples(self, name: str) -> Iterator[MetricSample]:
         """The series of exactly this name."""
         text, needle, position = self._text, b"\n" + name.encode(), 0
         while (found := text.find(needle, position)) >= 0:
@@ -43,4 +45,4 @@ class MetricsPage:
                 value = math.nan
             if match is None or not 0 <= value < 2**53:
                 raise ProbeError(f"/metrics has no valid number for {name}")
-            yield Sample(value, match[1] or b"")
+            yield MetricSample(value, match[1] or b"")

@@ -39,13 +39,13 @@ class Registry:
         self._monitors: dict[str, tuple[Monitor, asyncio.Task[None]]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        # An engine that returns while its earlier streams still run must find them counted.
+        # Removed engines whose streams still run. If one is added again, those still count as its load.
         self._left: WeakValueDictionary[tuple[str, Role], EngineState] = WeakValueDictionary()
         self.configure(config)
 
     @property
     def all_known(self) -> bool:
-        """Whether a model that no engine lists can be said not to exist."""
+        """Whether every source has been read, and every engine has listed its models."""
         looked_up = self._watchers.keys() <= self._sources.keys()
         return looked_up and bool(self.workers) and all(w.has_listed_models for w in self.workers.values())
 
@@ -82,7 +82,7 @@ class Registry:
         return self.workers[url]
 
     def remove(self, url: str) -> None:
-        """Its streams finish. It returns if a reload or a changed look-up names it again."""
+        """Its streams run to their end. It is added back if a reload or a changed look-up names it."""
         for listings in self._sources.values():
             listings.pop(url, None)
         self._reconcile()

@@ -18,7 +18,7 @@ class Listing:
     config: WorkerConfig
     supervised: bool = False
     service: str | None = None
-    dns_name: str | None = None  # what resolved to its address, and what its certificate names
+    dns_name: str | None = None  # the name that resolved to its address, and that TLS verifies
 
 
 class Worker:

@@ -13,8 +13,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def tune_memory() -> None:
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
-    # Left alone, glibc returns each prompt's pages to the kernel only to fault them in again for the next,
-    # until it has seen a large buffer; from then on it keeps those too. We want the opposite of both.
+    # By default glibc returns a freed prompt's pages to the kernel, and faults them in again for the next.
+    # Once it has freed one large buffer, it raises its thresholds and keeps even large buffers. Fixed
+    # thresholds make it keep small buffers and return large ones.
     with suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, KEPT_HEAP_BYTES)

@@ -31,7 +31,7 @@ TIMEOUT_S = 1.0
 RETRY_S = 0.2
 WARM_UP_ROUNDS = 5  # to ask for shares, and for the peers to give them
 
-# Each field holds "EXPIRY SERIAL POST". A post that was given up on may land late, and is then dropped.
+# Each field holds "EXPIRY SERIAL POST". A post that timed out may arrive after a newer one, and is dropped.
 _SWAP = """
 local name, serial, post, life_ms = ARGV[1], tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4])
 local time = redis.call('TIME')
@@ -63,7 +63,7 @@ class Store:
         try:
             pool = ConnectionPool.from_url(url, decode_responses=False)
             pool.make_connection()  # type: ignore[no-untyped-call]
-        except (RedisError, TypeError, ValueError):  # their words may hold a part of the password
+        except (RedisError, TypeError, ValueError):  # their messages may quote a part of the password
             raise ConfigError(
                 "shared_state: the URL has a bad port or option. Percent-encode any / ? # in a password."
             ) from None

@@ -26,7 +26,7 @@ async def supervise(config: ServeConfig, registry: Registry) -> None:
         port = probe.getsockname()[1]
     options = {name: getattr(config, name) for name in ModelOptions.__struct_fields__}
     options.update(host=HOST, port=port, max_body_bytes=2 * config.max_body_bytes)  # edits add bytes
-    # It is handed only what it can start, so its own queue needs no bound: only the gateway refuses.
+    # The gateway sends it only what it can start at once, so the child's own queue needs no bound.
     child_config = EngineConfig(**options)
     worker = registry.add(WorkerConfig(url=f"http://{HOST}:{port}", dialect="tidegate"), supervised=True)
     pause_s = FIRST_PAUSE_S

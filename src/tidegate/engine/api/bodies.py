@@ -14,7 +14,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(max_length=256)]
 
-# Fields that would change the answer, with the values at which they would not. The rest are ignored.
+# Unsupported fields that would change the answer, each with its harmless values. Other fields are ignored.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -100,7 +100,7 @@ class GenerationBody(Body, kw_only=True):
     logit_bias: Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
 
 
-class ChatBody(GenerationBody, kw_only=True):
+class ChatCompletionBody(GenerationBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tidegate.engine.api.bodies import Body, ChatBody, CompletionBody, Message, TokenizeBody
+from tidegate.engine.api.bodies import Body, ChatCompletionBody, CompletionBody, Message, TokenizeBody
 from tidegate.engine.generation import Prompt
 from tidegate.engine.loaded import LoadedModel
 from tidegate.engine.work import SamplingParams
@@ -19,7 +19,7 @@ _RESERVED_TEMPLATE_OPTIONS = {
 }
 
 
-def sampling_params(body: ChatBody | CompletionBody, model: LoadedModel) -> SamplingParams:
+def sampling_params(body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> SamplingParams:
     _check_token_ids(body.logit_bias, "logit_bias", model)
     _check_token_ids(body.stop_token_ids, "stop_token_ids", model)
     return SamplingParams(
@@ -39,9 +39,9 @@ def sampling_params(body: ChatBody | CompletionBody, model: LoadedModel) -> Samp
     )
 
 
-def make_prompts(body: ChatBody | CompletionBody, model: LoadedModel) -> list[Prompt]:
+def make_prompts(body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> list[Prompt]:
     """Templates and tokenizes, so it belongs off the event loop."""
-    if isinstance(body, ChatBody):
+    if isinstance(body, ChatCompletionBody):
         return [_fit(_encode_chat(body, body.messages, model), body, model)]
     encoded = (_encode_text(body, each, model) if isinstance(each, str) else each for each in body.prompts)
     return [_fit(token_ids, body, model) for token_ids in encoded]
@@ -82,8 +82,8 @@ def _for_template(message: Message) -> dict[str, str]:
     return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
 
 
-def _fit(token_ids: Any, body: ChatBody | CompletionBody, model: LoadedModel) -> Prompt:
-    is_chat = isinstance(body, ChatBody)
+def _fit(token_ids: Any, body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> Prompt:
+    is_chat = isinstance(body, ChatCompletionBody)
     field = "messages" if is_chat else "prompt"
     if not isinstance(token_ids, list) or not token_ids:
         raise ApiError(400, "A prompt must be a text or a list of token ids, and not be empty.", field)

@@ -20,7 +20,9 @@ def event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
 
 
-class Reply(ABC):
+class ReplyEncoder(ABC):
+    """Turns one request's deltas into JSON. Owns those that it has not reported yet."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -97,7 +99,7 @@ class Reply(ABC):
     def _logprobs(self, index: int, samples: list[Sample]) -> Json: ...
 
 
-class ChatReply(Reply):
+class ChatEncoder(ReplyEncoder):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -123,7 +125,9 @@ class ChatReply(Reply):
         }
 
 
-class CompletionReply(Reply):
+class CompletionEncoder(ReplyEncoder):
+    """Also owns each choice's position in its text, for `text_offset`."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -143,7 +147,6 @@ class CompletionReply(Reply):
             columns["token_logprobs"].append(chosen["logprob"])
             columns["top_logprobs"].append({each["token"]: each["logprob"] for each in top})
             columns["text_offset"].append(self._offsets[index])
-            self._offsets[index] += sum(
-                byte & 0xC0 != 0x80 for byte in chosen["bytes"]
-            )  # characters that begin here
+            # Count the characters that begin in this token: every byte but UTF-8's continuation bytes.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in chosen["bytes"])
         return columns

@@ -11,9 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from tidegate.engine.api.bodies import Body, ChatBody, CompletionBody, TokenizeBody, parse
+from tidegate.engine.api.bodies import Body, ChatCompletionBody, CompletionBody, TokenizeBody, parse
 from tidegate.engine.api.prompts import make_prompts, sampling_params, tokenize
-from tidegate.engine.api.replies import ChatReply, CompletionReply, Reply, event
+from tidegate.engine.api.replies import ChatEncoder, CompletionEncoder, ReplyEncoder, event
 from tidegate.engine.engine import Engine
 from tidegate.engine.generation import Generation
 from tidegate.engine.sequence import Request
@@ -40,16 +40,18 @@ def make_app(engine: Engine, max_body_bytes: int) -> web.Application:
 
 
 class Routes:
+    """The HTTP handlers. They keep nothing between requests."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._model = engine.model
         self._created = int(time.time())
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, await self._read(http, ChatBody), ChatReply)
+        return await self._generate(http, await self._read(http, ChatCompletionBody), ChatEncoder)
 
     async def complete(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, await self._read(http, CompletionBody), CompletionReply)
+        return await self._generate(http, await self._read(http, CompletionBody), CompletionEncoder)
 
     async def tokenize(self, http: web.Request) -> web.Response:
         tokens = await asyncio.to_thread(tokenize, await self._read(http, TokenizeBody), self._model)
@@ -91,7 +93,7 @@ class Routes:
         return body
 
     async def _generate(
-        self, http: web.Request, body: ChatBody | CompletionBody, reply_kind: type[Reply]
+        self, http: web.Request, body: ChatCompletionBody | CompletionBody, reply_kind: type[ReplyEncoder]
     ) -> web.StreamResponse:
         model = self._model
         if body.num_seqs > (most := model.scheduler_config.max_num_seqs):
@@ -115,9 +117,9 @@ class Routes:
 
 
 async def _stream(
-    http: web.Request, generation: Generation, reply: Reply, with_usage: bool
+    http: web.Request, generation: Generation, reply: ReplyEncoder, with_usage: bool
 ) -> web.StreamResponse:
-    """Headers wait for the first token, so that a refusal is always a status."""
+    """Headers wait for the first token, so that a refusal can still be sent as an HTTP error."""
     response = web.StreamResponse(headers={"content-type": "text/event-stream", "cache-control": "no-cache"})
     with suppress(ConnectionError):
         try:

@@ -14,7 +14,10 @@ BLOCK_SIZE = 32
 
 
 class LayerCache:
-    """Keys are [block, head, dim, token] and values [block, head, token, dim]: see `InPlaceDecode`."""
+    """Owns one layer's KV blocks.
+
+    Keys are [block, head, dim, token] and values [block, head, token, dim], as `InPlaceDecode` needs.
+    """
 
     def __init__(
         self, num_blocks: int, num_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
@@ -33,7 +36,7 @@ class LayerCache:
 
 
 class Context:
-    """The blocks that equally long spans attend to, padded to the widest, and a mask over their tokens."""
+    """Owns the block tables that spans of equal length attend to, padded to the longest, and their mask."""
 
     def __init__(self, spans: Sequence[Span], window: int | None, like: Tensor) -> None:
         firsts = [max(0, span.start - window + 1) // BLOCK_SIZE if window else 0 for span in spans]
@@ -57,7 +60,7 @@ class Context:
 
 
 class FusedAttention:
-    """Copies the blocks together for PyTorch's fused kernel."""
+    """Attention by PyTorch's fused kernel, for which it copies the blocks into one tensor."""
 
     def __init__(self, context: Context) -> None:
         self._blocks = context.blocks.flatten()
@@ -119,7 +122,7 @@ def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -
 
 
 class PagedBatch:
-    """One step's tokens, laid end to end. Spans of one token that come first are attended together."""
+    """Owns the layout of one step's tokens, end to end. Leading spans of one token are attended together."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         positions = [position for span in spans for position in range(span.start, span.stop)]

@@ -21,7 +21,7 @@ def can_pack_weights() -> bool:
 
 @dataclass
 class Compute:
-    """Where and how a model's parts compute."""
+    """Owns what all layers share: the device, the number format, and the adapters with their tokens."""
 
     device: torch.device
     dtype: torch.dtype
@@ -44,7 +44,7 @@ class Compute:
 
 
 class Projection:
-    """Linear layers that read the same input, as one matrix product, with every adapter's update to them."""
+    """Owns linear layers that read the same input, fused into one matrix, and the adapters' updates."""
 
     def __init__(self, compute: Compute, module: nn.Module, path: str, *names: str) -> None:
         linears = {f"{path}.{name}": getattr(module, name) for name in names}
@@ -68,6 +68,8 @@ class Projection:
 
 
 class Norm(nn.Module):
+    """Owns the weights of one RMS normalization."""
+
     def __init__(self, compute: Compute, original: Any) -> None:
         super().__init__()
         self._weight = compute.place(original.weight)
@@ -78,12 +80,14 @@ class Norm(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if hidden.dtype != torch.float32:
             return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
-        # The same in four kernels. On a CPU, `rms_norm` runs twice as many.
+        # This equals `rms_norm` and runs four kernels, where `rms_norm` on a CPU runs twice as many.
         length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._least_length)
         return (hidden * self._scaled_weight).div_(length)
 
 
 class GatedMlp(nn.Module):
+    """Owns one layer's gate, up and down projections."""
+
     def __init__(self, compute: Compute, original: Any, path: str) -> None:
         super().__init__()
         self._gate_and_up = Projection(compute, original, path, "gate_proj", "up_proj")
@@ -96,6 +100,8 @@ class GatedMlp(nn.Module):
 
 
 class PagedAttention(nn.Module):
+    """Owns one layer's attention projections and its part of the KV cache."""
+
     cache: LayerCache
 
     def __init__(self, compute: Compute, original: Any, path: str) -> None:

@@ -103,7 +103,7 @@ def _read_adapters(modules: list[str], model_name: str) -> list[Adapter]:
 
 
 def _check_supported(name: str, config_file: Path) -> None:
-    """Comes before the weights are downloaded."""
+    """It runs before the weights are downloaded, so that an unsupported model fails early."""
     try:
         settings = json.loads(config_file.read_text())
     except (OSError, ValueError) as error:

@@ -16,7 +16,7 @@ _UNSUPPORTED_SETTINGS = ("use_dora", "layer_replication", "alora_invocation_toke
 
 
 class Adapter:
-    """An adapter's weights while the model is built. Each projection takes its own, and none may be left."""
+    """Owns an adapter's weights until the model's projections take them. Any left over are an error."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name

@@ -14,7 +14,7 @@ from tidegate.engine.work import Sample, Span
 
 
 class ModelRunner:
-    """Takes over a transformers model. Its decoder layers stay, with our parts plugged in."""
+    """Owns a transformers model and its KV cache. Its decoder layers stay, with our parts plugged in."""
 
     def __init__(self, model: Any, compute: Compute) -> None:
         self._compute = compute

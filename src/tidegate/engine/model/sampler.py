@@ -64,7 +64,7 @@ def _draw(logits: Tensor, states: list[SamplingState]) -> Tensor:
 def _least_kept(probabilities: Tensor, params: list[SamplingParams]) -> Tensor:
     """The least probability that top-k, top-p and min-p leave in each row.
 
-    Sorting a whole vocabulary can cost more than the model, so this widens its look only as far as it must.
+    Sorting a whole vocabulary can cost more than the model, so it sorts only as many top tokens as needed.
     """
     vocab_size = probabilities.shape[1]
     top_k = torch.tensor([[min(each.top_k or 0, vocab_size)] for each in params], device=probabilities.device)

@@ -13,12 +13,12 @@ Amount = Annotated[int, Meta(ge=0)]
 
 
 class Dialect:
-    """One instance for each run of an engine, as it keeps what it has learned about that run."""
+    """Owns what was learned of one engine's role and capacity. An engine that returns gets a new one."""
 
     name: DialectName = "openai"
     health_path = "/health"
     streams_usage = False  # whether `stream_options.include_usage` is safe to add
-    needs_priority = False  # whether a request without one would rank other than 0
+    needs_priority = False  # whether the engine's default priority differs from our 0
     pairing: Literal["concurrent", "sequential"] | None = None
     reports_load = False
     reports_pending_prefill = False
@@ -48,7 +48,7 @@ class Dialect:
 
 
 def total(by_rank: Mapping[str, float], ranks: Collection[str]) -> int | None:
-    """`None` for a metric that no rank has. One that only some have spoils the report."""
+    """`None` for a metric that no rank has. Raises if only some ranks have it."""
     if not by_rank:
         return None
     if len(by_rank) < len(ranks):

@@ -18,6 +18,8 @@ class Props(Struct):
 
 
 class LlamaServer(Dialect):
+    """Also owns the context length of a slot."""
+
     name = "llama-server"
     streams_usage = True
     reports_load = True

@@ -22,6 +22,8 @@ class Loaded(Struct):
 
 
 class Ollama(Dialect):
+    """Also owns the context length of each model that it has seen loaded."""
+
     name = "ollama"
     health_path = "/"
     streams_usage = True

@@ -35,6 +35,8 @@ class Loads(Struct):
 
 
 class Sglang(Dialect):
+    """Also owns the launch arguments, the number of ranks, and whether /v1/loads exists."""
+
     name = "sglang"
     health_path = "/ready"  # its /health generates a token
     streams_usage = True

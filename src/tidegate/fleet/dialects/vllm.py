@@ -7,6 +7,8 @@ from tidegate.fleet.prometheus import MetricsPage
 
 
 class Vllm(Dialect):
+    """Also owns the largest set of ranks seen, by which it tells an incomplete report."""
+
     name = "vllm"
     streams_usage = True
     pairing = "sequential"
@@ -55,7 +57,7 @@ def _rank_capacity_tokens(cache: dict[str, str], ranks: int) -> int:
 
 
 def _active_adapters(page: MetricsPage) -> frozenset[str]:
-    # The value is a timestamp, and older series linger.
+    # The value is a timestamp. Outdated series stay on the page, so only the newest counts.
     latest = max(page.samples("vllm:lora_requests_info"), default=None)
     labels = latest.labels() if latest else {}
     names = f"{labels.get('running_lora_adapters', '')},{labels.get('waiting_lora_adapters', '')}"

@@ -27,6 +27,8 @@ _is_key = re.compile(r"[ -~]+").fullmatch
 
 @dataclass(frozen=True)
 class Admin:
+    """Serves /admin. It owns nothing: the registry and the reloader make the changes."""
+
     registry: Registry
     core: Dispatcher
     reload_config: Callable[[], Awaitable[None]]

@@ -26,7 +26,7 @@ MAX_ENGINES_ASKED = 64
 
 
 class Direct:
-    """Owns the HTTP client for these routes, where a library's cost does not matter."""
+    """Owns the HTTP client for these routes, which are rare enough to afford aiohttp."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Direct:
         return await self._first_answer(http, workers)
 
     async def _first_answer(self, http: HttpRequest, workers: list[Worker]) -> Reply:
-        """In a mixed fleet, only some engines know a route or an id."""
+        """Ask each in turn until one answers other than 404: only some may know a route or an id."""
         reply, failure = None, no_engine_error()
         for worker in workers[:MAX_ENGINES_ASKED]:
             try:

@@ -1,6 +1,6 @@
 """The Prometheus page, collected from plain counters when it is asked for.
 
-No label takes more values than the fleet or the configuration names, but for a bounded set of tenants.
+Label values come from the fleet and the configuration. Clients can add only a bounded number of tenants.
 docs/observability.md lists the series.
 """
 
@@ -51,6 +51,8 @@ _LOADS = {
 
 @dataclass
 class _OneFamily(Collector):
+    """Lets the page be encoded one family at a time, with other work in between."""
+
     family: Metric
 
     def collect(self) -> list[Metric]:
@@ -59,6 +61,8 @@ class _OneFamily(Collector):
 
 @dataclass(frozen=True)
 class MetricsEndpoint:
+    """Serves /metrics. It reads the gateway's parts, and owns nothing."""
+
     core: Dispatcher
     workers: Mapping[str, Worker]
     counters: Counters

@@ -78,7 +78,7 @@ class Router:
             self._reject(sink, http, error)
 
     def _answer(self, http: HttpRequest) -> Reply | Job:
-        """For every route that skips the queue. An operator's requests are never refused for load."""
+        """Serve a route that skips the queue. Only those that call an engine can be refused for load."""
         method, path = b"GET" if http.method == b"HEAD" else http.method, http.path
         if method == b"GET" and path in self.public:
             return self.public[path](http)

@@ -68,7 +68,9 @@ class ClientConnection(asyncio.Protocol):
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
         if len(parser.body) > SMALL_BODY_BYTES:
             self.transport.pause_reading()
-            if not self._answering:  # else stay paused: bodies that pile up behind an answer are not counted
+            # Stay paused until the current answer ends. Whole bodies that queued up behind it would
+            # not count toward the budget.
+            if not self._answering:
                 self._server.rationed.add(self._resume)
         if self._answering or len(parser.requests) > 1:
             self._next_request()  # at once, as it may have to pause reading
@@ -106,7 +108,7 @@ class ClientConnection(asyncio.Protocol):
             self.transport.abort()
 
     def close_with(self, error: ApiError) -> None:
-        """Whatever is still owed an answer gets this one."""
+        """Close the connection. A request that is not yet answered gets this error first."""
         if self.responder is not None:
             self.responder.on_error(error)
         elif self._parser.is_midway:
@@ -148,7 +150,7 @@ class ClientConnection(asyncio.Protocol):
     def _send(self, data: bytes) -> None:
         self._unsent += data
         if len(self._unsent) > SMALL_BODY_BYTES:
-            self._flush()  # at once, so that backpressure is not late
+            self._flush()  # at once, so that a full socket pauses the engine before its next read
         else:
             self._add_step(self._flush)
 

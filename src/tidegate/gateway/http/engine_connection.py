@@ -16,7 +16,7 @@ from tidegate.wire.body import Buffer
 
 log = logging.getLogger("tidegate")
 IDLE_S = 4.0  # engines close theirs after five seconds, and reuse must not race that
-STALE_WITHIN_S = 1.0  # a reused connection that closes this soon was closed before we wrote
+STALE_WITHIN_S = 1.0  # if a reused connection closes this soon, unanswered, we reconnect and send again
 MAX_HEAD_BYTES = 2**20
 
 
@@ -171,7 +171,7 @@ class EngineConnection(asyncio.Protocol):
         if status >= 200:
             self._status = status
         else:
-            self._headers = {}  # an interim answer's are not the final one's
+            self._headers = {}  # drop the headers of a 1xx answer
 
     def on_message_complete(self) -> None:
         self._complete, self._reusable = bool(self._status), self._parser.should_keep_alive()
@@ -227,7 +227,7 @@ class EngineConnection(asyncio.Protocol):
             )
 
     def _release(self) -> None:
-        # An engine may answer before it has read the whole request.
+        # If the engine answered before it had read the whole request, the connection cannot be reused.
         if not self._reusable or self._transport is None or self._transport.get_write_buffer_size():
             return self.close()
         if self._is_paused:

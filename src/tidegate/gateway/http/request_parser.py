@@ -13,14 +13,14 @@ from tidegate.wire.errors import ApiError
 
 
 class InputRules(Protocol):
-    """It is read anew for each request, so that a reload reaches open connections."""
+    """The parser reads these anew for each request, so that a reload reaches open connections."""
 
     limits: InputLimits
     budget: ByteBudget
 
     @property
     def check_upload(self) -> Callable[[dict[bytes, bytes]], None]:
-        """It raises for headers that allow no large body."""
+        """Raises `ApiError` if a client with these headers may not send a large body."""
 
 
 class RequestParser:
@@ -129,7 +129,7 @@ class RequestParser:
     # Inside.
 
     def _meter(self, received_bytes: int) -> None:
-        """Bound what an unfinished request holds, inside the parser too."""
+        """Limit an unfinished request by the bytes received, since llhttp buffers some that we never see."""
         limits = self._rules.limits
         if not self.requests:  # otherwise most of these bytes belong to an earlier request
             self._wire_bytes += received_bytes
@@ -146,7 +146,7 @@ class RequestParser:
         return body
 
     def _without_upgrade(self, parser: httptools.HttpRequestParser) -> bytes:
-        """Some clients offer HTTP/2 with every request, and llhttp stops there. Read it again without."""
+        """The head without its `upgrade` header, at which llhttp stops. Some clients always offer HTTP/2."""
         method, version = parser.get_method(), parser.get_http_version().encode()
         self._parser = httptools.HttpRequestParser(self)
         if method == b"CONNECT":

@@ -1,9 +1,9 @@
 """Runs the requests of one turn of the loop stage by stage, instead of one after another.
 
-The code for a request's whole way does not fit the processor's nearest cache, and every system call
-evicts more of it. When each stage ends by adding the next one here, a stage runs for all requests at
-hand while it is still cached. The busier the gateway, the less a request costs, and none waits longer
-than its own turn of the loop.
+The code that handles one request does not fit the processor's instruction cache, and every system call
+evicts more of it. Each stage therefore ends by adding the next one here, and a stage then runs for all
+requests at hand while its code is cached. The busier the gateway, the less CPU a request costs. No
+request is delayed beyond the current turn of the loop.
 """
 
 import asyncio
@@ -43,6 +43,6 @@ class RunQueue:
                 if not steps:
                     break
         finally:
-            self._is_due = bool(steps)  # past the ration, or behind a step that has raised
+            self._is_due = bool(steps)  # steps are left if `per_turn` was reached, or if one raised
             if steps:
                 self._loop.call_soon(self._run)

@@ -9,7 +9,7 @@ from tidegate.gateway.http.limits import ByteBudget
 from tidegate.gateway.http.messages import HttpRequest, Reply, Sink
 from tidegate.wire.errors import ApiError
 
-TASK_BYTES = 16 * 2**10  # what a task is counted as beside its body, so that tiny ones are bounded too
+TASK_BYTES = 16 * 2**10  # added to each task's body, so that the budget also bounds tasks with tiny bodies
 Job = Coroutine[Any, Any, Reply | None]
 OnError = Callable[[BaseException], None]
 
@@ -53,7 +53,7 @@ class _TaskResponder:
         self._task.cancel()
 
     def on_client_full(self, full: bool) -> None:
-        """Its reply is written whole."""
+        """There is nothing to pause: the reply is written in one piece."""
 
     def on_error(self, error: ApiError) -> None:
         self._task.cancel()

@@ -10,10 +10,12 @@ from tidegate.core.types.request import Arrival
 from tidegate.gateway.observe.counters import OTHER_TENANTS
 
 SLICE = 512
-MAX_COHORTS = 512  # clients choose priorities, and often tenants
+MAX_COHORTS = 512  # a bound is needed, as clients choose their priorities and often their tenants
 
 
 class Cohort(NamedTuple):
+    """The waiters that share one row of the status page."""
+
     batch: bool
     priority: int | None  # None in the cohort of all those past `MAX_COHORTS`
     tenant: str
@@ -21,6 +23,8 @@ class Cohort(NamedTuple):
 
 @dataclass(slots=True)
 class Census:
+    """Owns the counts of one moment: waiters by cohort and model, and running requests by model."""
+
     waiting: Counter[Cohort] = field(default_factory=Counter)
     first_arrival_s: dict[Cohort, float] = field(default_factory=dict)
     waiting_by_model: Counter[str] = field(default_factory=Counter)
@@ -37,7 +41,7 @@ class Census:
 
 
 class CensusTaker:
-    """Owns a lock, so that however many ask, only one slice runs between two turns of the relay."""
+    """Owns a lock, so that concurrent scrapes together count only one slice in a turn of the loop."""
 
     def __init__(self, core: Dispatcher) -> None:
         self._core = core

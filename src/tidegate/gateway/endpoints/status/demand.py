@@ -19,6 +19,8 @@ MAX_DEMAND = 10.0  # also what is given for requests that find no engine at all
 
 @dataclass(slots=True)
 class DemandSample:
+    """One base model's counts at one moment."""
+
     time_s: float
     served: int = 0  # since the start
     unserved: int = 0  # since the start, for lack of capacity
@@ -45,7 +47,7 @@ class DemandMeter:
             if (sample := samples.get(models[name].base.card.name)) is not None:
                 sample.served += totals.requests - totals.refused - totals.abandoned
                 sample.unserved += totals.refused - totals.refused_by_rule + totals.abandoned
-        for model, places in dispatcher.queue.places[False].by_model.items():  # batch work can wait
+        for model, places in dispatcher.queue.places[False].by_model.items():  # not batch work
             samples.setdefault(model.card.name, DemandSample(now)).waiting = places.sequences
         self._read_engines(samples, now)
         for name, sample in samples.items():

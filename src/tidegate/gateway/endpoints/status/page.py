@@ -32,6 +32,8 @@ MAX_ROWS = 64
 
 @dataclass
 class StatusPage:
+    """Serves /status and /status.json. It reads the gateway's parts, and owns nothing."""
+
     config: ServeConfig
     core: Dispatcher
     workers: Mapping[str, Worker]
@@ -42,7 +44,7 @@ class StatusPage:
     health: Health
 
     def page(self, http: HttpRequest) -> Reply:
-        """It holds no figure. A browser cannot send the key, so the page also comes with a 401, and asks."""
+        """The page holds no data, so it is sent even with a 401. Its script then asks for the key."""
         try:
             self.keyring.check_admin(http.headers, changes=False)
         except ApiError as error:
