@@ -144,6 +144,7 @@ def test_logged_requests_without_a_whole_answer_borrow_a_length(read):
             "priority": 2,
             "batch": False,
             "stream": True,
+            "tool_call": False,
             "sequences": 1,
             "prompt_tokens": 99,
             "wait_s": 0,

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from tidegate.wire.errors import ApiError
+from tidegate.wire.tool_calls import IN_CHAT, IN_MESSAGE, IN_RESPONSE, ToolCalls
 
 Event = dict[str, Any]
 
@@ -68,6 +69,7 @@ class Api:
     token_marker: bytes = b"data:"  # stands once in every event that carries a token
     usage_marker: bytes = b'_tokens"'  # stands in every event that reports usage
     end_markers: tuple[bytes, ...] = ()  # a whole stream ends with one of these
+    tool_calls: ToolCalls = IN_CHAT
     error_body: Callable[[ApiError], bytes] = ApiError.openai_body
     error_event: Callable[[ApiError], bytes] = _openai_event
 
@@ -86,6 +88,7 @@ RESPONSES = Api(
     has_token=_response_has_token,
     token_marker=b'.delta"',
     end_markers=(b"response.completed", b"response.incomplete", b"response.failed"),
+    tool_calls=IN_RESPONSE,
     error_event=_response_event,
 )
 MESSAGES = Api(
@@ -94,6 +97,7 @@ MESSAGES = Api(
     has_token=_message_has_token,
     token_marker=b'"content_block_delta"',
     end_markers=(b"message_stop",),
+    tool_calls=IN_MESSAGE,
     error_body=ApiError.anthropic_body,
     error_event=_message_event,
 )

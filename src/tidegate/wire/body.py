@@ -18,6 +18,7 @@ INT32 = Meta(ge=-(2**31) + 1, le=2**31 - 1)
 
 # They name hosts that an engine will contact, so a client's own are dropped.
 PAIRING_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "kv_transfer_params")
+_KEPT_IN_OUTLINE = ("prompt_cache_key", "stream_options")
 _MULTIPART_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n')
 
 
@@ -32,6 +33,7 @@ class Fields(Struct, gc=False):
     max_completion_tokens: Annotated[int, INT32] | None = None
     max_output_tokens: Annotated[int, INT32] | None = None
     previous_response_id: str | None = None
+    prompt_cache_key: Raw = ABSENT  # raw, so that the engine alone judges it
     stream_options: Raw = ABSENT
     bootstrap_host: Raw = ABSENT
     bootstrap_port: Raw = ABSENT
@@ -98,7 +100,7 @@ def outline(api: Api, body: bytes) -> tuple[Fields, Spans]:
         start = body.find(value)  # any place that holds the same bytes will do
         spans[name] = (start, start + len(value))
         if isinstance(getattr(fields, name, None), Raw):
-            setattr(fields, name, value.copy() if name == "stream_options" else Raw(b"0"))
+            setattr(fields, name, value.copy() if name in _KEPT_IN_OUTLINE else Raw(b"0"))
     return fields, spans
 
 

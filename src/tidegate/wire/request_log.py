@@ -30,3 +30,5 @@ class RequestRecord(Struct, kw_only=True):
     tpot_target_s: float | None
     block_tokens: float
     blocks: list[int]
+    session: int | None = None
+    tool_call: bool = False  # the answer was whole, and ended in one

@@ -32,7 +32,9 @@ class EventStream:
         "_hides_usage",
         "_last",
         "_partial",
+        "_tool_marker",
         "answer_id",
+        "calls_tool",
         "error",
         "has_data",
         "started",
@@ -44,11 +46,13 @@ class EventStream:
         self._api = api
         self._end = b"\n" if json_lines else b"\n\n"
         self._hides_usage = hides_usage  # we asked for it, and the client did not
+        self._tool_marker = api.tool_calls.marker
         self._partial = bytearray()
         self._last = b""
         self._has_totals = False  # the usage that follows the last choice has come
         self.has_data = False  # more than comments has come
         self.started = False  # the first token has come
+        self.calls_tool = False
         self.tokens = 0  # in the events that `feed` last returned
         self.usage: Usage | None = None
         self.error: tuple[int, bytes] | None = None  # its status and JSON
@@ -75,6 +79,8 @@ class EventStream:
             self.tokens = data.count(self._api.token_marker)
         else:
             data = self._read(data)
+        if data.find(self._tool_marker) >= 0 and not self.calls_tool:
+            self.calls_tool = self._api.tool_calls.are_in(data)
         if self.tokens or b"data:" in data:  # comments may trail the end
             self._last = data
         return data

@@ -25,6 +25,7 @@ class Ended(Struct, gc=False):
     http: HttpRequest
     status: int  # 0 if its client left before any answer
     engine: str | None
+    tool_call: bool = False
 
 
 class AccessRecord(Struct, omit_defaults=True, gc=False):
@@ -48,7 +49,7 @@ class AccessRecord(Struct, omit_defaults=True, gc=False):
 
 
 class RequestLogs:
-    """Owns the writers of both logs, and the key that disguises prefix hashes."""
+    """Owns the writers of both logs, and the key that disguises prefixes and sessions."""
 
     def __init__(self, config: ServeConfig) -> None:
         wants_access = config.access_log and config.log_level in ("debug", "info")
@@ -95,12 +96,14 @@ class RequestLogs:
             ttft_target_s=arrival.ttft_target_s,
             tpot_target_s=arrival.tpot_target_s,
             block_tokens=receipt.block_share * receipt.prompt_tokens,
-            blocks=[self._keyed(block) for block in receipt.blocks],
+            blocks=[self._keyed(block.to_bytes(8)) for block in receipt.blocks],
+            session=None if arrival.session is None else self._keyed(arrival.session.encode()),
+            tool_call=ended.tool_call,
         )
 
-    def _keyed(self, block: int) -> int:
+    def _keyed(self, value: bytes) -> int:
         """48 bits, which every JSON reader keeps exact."""
-        return int.from_bytes(hashlib.blake2b(block.to_bytes(8), key=self._hash_key, digest_size=6).digest())
+        return int.from_bytes(hashlib.blake2b(value, key=self._hash_key, digest_size=6).digest())
 
 
 def _access_record(ended: Ended) -> AccessRecord:

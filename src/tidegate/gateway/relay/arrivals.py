@@ -10,14 +10,14 @@ from tidegate.config.terms import terms_for
 from tidegate.core.types.request import Arrival
 from tidegate.gateway.http.messages import HttpRequest, header_text, request_id
 from tidegate.gateway.relay.keys import Caller, Headers
+from tidegate.gateway.relay.sessions import SESSION_HEADERS, session_of
 from tidegate.wire.apis import Api
-from tidegate.wire.body import Fields
+from tidegate.wire.body import ABSENT, Fields
 from tidegate.wire.errors import ApiError
 
 _OPTIONAL_HEADERS = frozenset(
-    b"x-session-id x-sgl-routing-key x-tidegate-class x-tidegate-ttft-slo-ms x-tidegate-tpot-slo-ms "
-    b"x-sgl-ttft-slo-ms x-sgl-tps-slo".split()
-)
+    b"x-tidegate-class x-tidegate-ttft-slo-ms x-tidegate-tpot-slo-ms x-sgl-ttft-slo-ms x-sgl-tps-slo".split()
+).union(SESSION_HEADERS)
 
 
 class Inbound(NamedTuple):
@@ -52,11 +52,12 @@ def describe(
         tpot_target_s=tpot_target_s,
         pinned_engine=pinned_engine,
     )
-    return arrival if _OPTIONAL_HEADERS.isdisjoint(http.headers) else _amended(arrival, http.headers, caller)
+    if fields.prompt_cache_key is ABSENT and _OPTIONAL_HEADERS.isdisjoint(http.headers):
+        return arrival
+    return _amended(arrival, http.headers, caller, session_of(http, fields, caller.tenant))
 
 
-def _amended(arrival: Arrival, headers: Headers, caller: Caller) -> Arrival:
-    session = headers.get(b"x-session-id") or headers.get(b"x-sgl-routing-key")
+def _amended(arrival: Arrival, headers: Headers, caller: Caller, session: str | None) -> Arrival:
     traffic_class = headers.get(b"x-tidegate-class", b"interactive").strip().lower()
     if traffic_class not in (b"batch", b"interactive"):
         raise ApiError(400, "`x-tidegate-class` must be `batch` or `interactive`.")
@@ -69,7 +70,7 @@ def _amended(arrival: Arrival, headers: Headers, caller: Caller) -> Arrival:
         tpot_s = max(tpot_s, arrival.tpot_target_s or 0)
     return structs.replace(
         arrival,
-        session=session.decode(errors="replace") if session else None,
+        session=session,
         batch=arrival.batch or traffic_class == b"batch",
         ttft_target_s=ttft_ms / 1000 if ttft_ms else arrival.ttft_target_s,
         tpot_target_s=tpot_s or arrival.tpot_target_s,

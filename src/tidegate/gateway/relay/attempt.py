@@ -99,6 +99,7 @@ class Attempt:
         "_start",
         "_status",
         "_stream",
+        "_whole_calls_tool",
         "_whole_usage",
         "worker",
     )
@@ -110,6 +111,7 @@ class Attempt:
         self._phase, self._status, self._headers, self._held = HOLDING, 0, b"", bytearray()
         self._stream: EventStream | None = None  # None for an answer that is one body
         self._whole_usage: Usage | None = None
+        self._whole_calls_tool = False
         self._opening_timer: asyncio.TimerHandle | None = None
         worker = self.worker = engines.workers[start.flight.engine.name]
         changes = request.changes_for(worker.dialect, start.ticket.model.card) | pairing
@@ -125,6 +127,10 @@ class Attempt:
     @property
     def usage(self) -> Usage | None:
         return self._whole_usage if self._stream is None else self._stream.usage
+
+    @property
+    def calls_tool(self) -> bool:
+        return self._whole_calls_tool if self._stream is None else self._stream.calls_tool
 
     @property
     def is_event_stream(self) -> bool:
@@ -219,6 +225,7 @@ class Attempt:
         if (status := answer.error_status()) is not None:
             return self._fail(Reply(status, body))
         self._whole_usage = answer.token_usage()
+        self._whole_calls_tool = self._api.generates and self._api.tool_calls.are_in(body)
         return self._listener.on_whole_answer(Reply(self._status, body, self._headers), answer.id)
 
     # An answer that is a stream of events.

@@ -228,14 +228,20 @@ class Exchange:
             return
         attempt, self.state = self._attempt, ENDED
         usage, engine = (attempt.usage, attempt.worker.url) if attempt else (None, None)
+        tool_call = outcome is COMPLETED and attempt is not None and attempt.calls_tool
         self._hang_up()
-        self._relay.call_soon(partial(self._settle, outcome, usage, culprit, engine))
+        self._relay.call_soon(partial(self._settle, outcome, usage, culprit, engine, tool_call))
 
     def _settle(
-        self, outcome: Outcome, usage: Usage | None, culprit: Flight | None, engine: str | None
+        self,
+        outcome: Outcome,
+        usage: Usage | None,
+        culprit: Flight | None,
+        engine: str | None,
+        tool_call: bool,
     ) -> None:
         relay = self._relay
         receipt = relay.driver.finish(self._ticket, outcome, usage, culprit)
         relay.call_soon(
-            partial(relay.counters.on_end, Ended(receipt, self.request.http, self._status, engine))
+            partial(relay.counters.on_end, Ended(receipt, self.request.http, self._status, engine, tool_call))
         )
