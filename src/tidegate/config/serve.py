@@ -71,6 +71,9 @@ class ServeConfig(ModelOptions, kw_only=True):
         float, Meta(ge=0, lt=1, description="Share of tokens that waiting batch work gets in any case.")
     ] = 0.05
     refusal_status: Annotated[Literal[503, 429], doc("HTTP status of a refusal for load.")] = 503
+    keep_alive_secs: Annotated[Positive | None, doc("Silence after which a stream is opened and pinged.")] = (
+        None
+    )
 
     # Targets and placement.
     ttft_slo_ms: Annotated[Positive | None, doc("Target for the time to the first token.")] = None

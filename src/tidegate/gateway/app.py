@@ -68,7 +68,9 @@ class Gateway:
         tasks, catalog = Tasks(budget), Catalog(core.directory.models, lambda: registry.all_known)
         self.engine_connections = EngineConnections(loop, run_queue)
         engines = Engines(workers, self.engine_connections, registry.suspect, config.connect_timeout_secs)
-        self._relay = Relay(driver, engines, owners, counters, run_queue.add, config.refusal_status)
+        self._relay = Relay(
+            driver, engines, owners, counters, run_queue.add, config.refusal_status, config.keep_alive_secs
+        )
         self._intake = Intake(config, self._relay, catalog, workers, rationed, tasks, offload)
         self._direct = Direct(config, workers, catalog, owners, offload)
 
@@ -113,6 +115,7 @@ class Gateway:
         self._counters.configure(config)
         self._intake.config = self._direct.config = self._status.config = config
         self._relay.refusal_status = config.refusal_status
+        self._relay.keep_alive_s = config.keep_alive_secs
         self._relay.engines.connect_timeout_s = config.connect_timeout_secs
         self.server.limits = _input_limits(config)
         self.server.budget.configure(config.intake_bytes, _no_room(config))

@@ -10,6 +10,7 @@ from msgspec import Meta, Raw, Struct
 from tidegate.core.types.outcomes import Usage
 
 Tokens = Annotated[int, Meta(ge=0, le=2**40)]
+MAX_MESSAGE_LENGTH = 4096
 _STATUS_BY_TYPE = {"overloaded_error": 503, "unavailable_error": 503, "invalid_request_error": 400}
 
 
@@ -79,6 +80,14 @@ class Answer(Struct, gc=False):
 
 _decode = msgspec.json.Decoder(Answer).decode
 _OPAQUE = Answer()
+
+
+def error_message(body: bytes) -> str:
+    """An error's words, wherever its engine puts them."""
+    answer = read_answer(body)
+    error = answer.inner.error or answer.message
+    words = error.get("message") if isinstance(error, dict) else error
+    return (words if isinstance(words, str) else body.decode(errors="replace"))[:MAX_MESSAGE_LENGTH]
 
 
 def read_answer(data: bytes) -> Answer:

@@ -93,6 +93,7 @@ class Attempt:
         "_headers",
         "_held",
         "_hides_usage",
+        "_holds_opening",
         "_listener",
         "_opening_timer",
         "_phase",
@@ -105,8 +106,15 @@ class Attempt:
     )
 
     def __init__(
-        self, engines: Engines, start: Start, request: Outgoing, pairing: Changes, listener: Listener
+        self,
+        engines: Engines,
+        start: Start,
+        request: Outgoing,
+        pairing: Changes,
+        listener: Listener,
+        holds_opening: bool = False,
     ) -> None:
+        self._holds_opening = holds_opening  # until the first token, as the client is kept alive meanwhile
         self._engines, self._start, self._api, self._listener = engines, start, request.api, listener
         self._phase, self._status, self._headers, self._held = HOLDING, 0, b"", bytearray()
         self._stream: EventStream | None = None  # None for an answer that is one body
@@ -240,7 +248,7 @@ class Attempt:
             self._held += events if stream.has_data else b""
             if stream.started or complete or len(self._held) > MAX_HELD_BYTES:
                 self._begin_relaying()
-            elif stream.has_data and self._opening_timer is None:
+            elif stream.has_data and self._opening_timer is None and not self._holds_opening:
                 loop = asyncio.get_running_loop()
                 self._opening_timer = loop.call_later(OPENING_HELD_S, self._begin_relaying)
         return self._phase is RELAYING

@@ -1,8 +1,11 @@
 """One request's life, from its arrival to its last byte.
 
     MEASURING --submit--> WAITING --Start--> CALLING --first good event--> RELAYING
-                             ^------retry-------'
+                             |  ^----retry------' |                            ^
+                             '----> KEPT_ALIVE <--'  after a silence           |
+                                        '-----------first good event-----------'
 
+KEPT_ALIVE goes on waiting, calling and retrying, but its status is sent, so an error can only be an event.
 Any state can go to ENDED, and every ending passes through `_end`.
 """
 
@@ -21,22 +24,29 @@ from tidegate.gateway.http.messages import Reply, Sink, error_reply
 from tidegate.gateway.observe.counters import Counters
 from tidegate.gateway.observe.request_logs import Ended
 from tidegate.gateway.relay.attempt import Attempt, Engines, Failure, Fault
+from tidegate.gateway.relay.keep_alive import KeepAlive
 from tidegate.gateway.relay.outgoing import Changes, Outgoing
 from tidegate.gateway.relay.pairs import PrefillAttempt
 from tidegate.gateway.relay.refusals import refusal_error
 from tidegate.gateway.relay.response_owners import ResponseOwners
+from tidegate.wire.answers import error_message
+from tidegate.wire.apis import OLLAMA
+from tidegate.wire.early_streams import EarlyStream, early_stream
 from tidegate.wire.errors import ApiError
+
+_NO_STREAM = ApiError(502, "The engine was asked for a stream, and answered with one body.")
 
 
 class State(Enum):
     MEASURING = auto()
     WAITING = auto()  # for the core's decision
     CALLING = auto()  # an engine has it, and the client has been sent nothing
+    KEPT_ALIVE = auto()  # either of those two, and the client has been sent a head and pings
     RELAYING = auto()
     ENDED = auto()
 
 
-MEASURING, WAITING, CALLING, RELAYING, ENDED = State
+MEASURING, WAITING, CALLING, KEPT_ALIVE, RELAYING, ENDED = State
 
 
 @dataclass(slots=True)
@@ -49,13 +59,15 @@ class Relay:
     counters: Counters
     call_soon: Callable[[Action], None]
     refusal_status: int
+    keep_alive_s: float | None = None
 
 
 class Exchange:
-    """Owns a request's state, its ticket and its current attempt. It alone writes to the request's sink."""
+    """Owns a request's state, ticket, current attempt and keep-alive. It alone writes to its sink."""
 
     __slots__ = (
         "_attempt",
+        "_keep_alive",
         "_prefill",
         "_relay",
         "_sink",
@@ -73,6 +85,7 @@ class Exchange:
         self._start: Start | None = None
         self._attempt: Attempt | None = None
         self._prefill: PrefillAttempt | None = None
+        self._keep_alive: KeepAlive | None = None
         sink.responder = self
 
     # Intake calls these.
@@ -84,7 +97,9 @@ class Exchange:
     def submit(self, size: Size) -> None:
         if self.state is MEASURING:  # its client may have left meanwhile
             self.state, self.request.prompts = WAITING, size.prompts
-            driver = self._relay.driver
+            driver, keep_alive_s = self._relay.driver, self._relay.keep_alive_s
+            if keep_alive_s is not None and self.request.arrival.stream:
+                self._keep_alive = KeepAlive(keep_alive_s, self.request.arrival.time_s, self._on_silence)
             driver.tell(driver.core.submit, self._ticket, size)
 
     # The driver calls these.
@@ -96,7 +111,9 @@ class Exchange:
     def on_start(self, start: Start) -> None:
         if self.state is ENDED:
             return
-        self.state, self._start = CALLING, start
+        self._start = start
+        if self.state is not KEPT_ALIVE:
+            self.state = CALLING
         if start.prefill_flight is None:
             self._call_engine(start, {})
         elif self._is_listed(start.prefill_flight):
@@ -117,20 +134,29 @@ class Exchange:
             self._call_engine(start, pairing)
 
     def on_whole_answer(self, reply: Reply, answer_id: object) -> None:
+        if self.state is KEPT_ALIVE:
+            return self._on_body_for_stream(reply.body)
         self._note_owner(answer_id)
-        self._reply(reply, COMPLETED)
+        return self._reply(reply, COMPLETED)
 
     def on_stream_begin(self, status: int, headers: bytes, data: bytes, answer_id: object) -> None:
+        is_open = self.state is KEPT_ALIVE
+        if is_open and self._attempt is not None and not self._attempt.is_event_stream:
+            return self._reply(_NO_STREAM, Outcome.FAILED)
         driver, self.state, self._status = self._relay.driver, RELAYING, status
         driver.tell(driver.core.on_answer_begun, self._ticket)
         self.request.drop_body()  # there will be no other attempt
         self._note_owner(answer_id)
-        self._sink.start_stream(status, headers + self._own_headers(), data)
+        if is_open:
+            return self._sink.write(data)
+        return self._sink.start_stream(status, headers + self._own_headers(), data)
 
     def on_stream_data(self, data: bytes, tokens: int, now: float) -> None:
         self._sink.write(data)
         if tokens and self._start is not None:
             self._relay.driver.on_tokens(self._start.flight, tokens, now)
+            if self._keep_alive is not None:
+                self._keep_alive.last_sign_s = now
 
     def on_stream_end(self, data: bytes) -> None:
         self._sink.end_stream(data)
@@ -145,7 +171,8 @@ class Exchange:
             return
         if culprit is not None and driver.core.may_retry(culprit, busy):
             self._hang_up()
-            self.state = WAITING
+            if self.state is not KEPT_ALIVE:
+                self.state = WAITING
             driver.tell(driver.core.retry, culprit, busy)
         elif error is None:
             self._sink.end_stream(failure.last_events)
@@ -175,12 +202,36 @@ class Exchange:
         elif self.state is not ENDED:
             self._reply(error, Outcome.FAILED if error.status >= 500 else Outcome.INVALID)
 
+    # Keeping the client alive.
+
+    def _on_silence(self) -> None:
+        stream, attempt = self._early_stream(), self._attempt
+        if self.state is WAITING or self.state is CALLING:
+            self.state, self._status = KEPT_ALIVE, 200
+            self._sink.start_stream(200, stream.headers + self._own_headers(), stream.ping)
+        elif self.state is KEPT_ALIVE or (
+            attempt and attempt.is_event_stream and not attempt.has_closing_event
+        ):
+            self._sink.write(stream.ping)
+
+    def _on_body_for_stream(self, body: bytes) -> None:
+        if self.request.api is OLLAMA:  # it answers so when asked only to load a model, in one line
+            self.on_stream_end(body.rstrip() + b"\n")
+        else:
+            self._reply(_NO_STREAM, Outcome.FAILED)
+
+    def _early_stream(self) -> EarlyStream:
+        return early_stream(self.request.api, self.request.http.headers)
+
     # Inside.
 
     def _call_engine(self, start: Start, pairing: Changes) -> None:
         if self._is_listed(start.flight):
             try:
-                self._attempt = Attempt(self._relay.engines, start, self.request, pairing, self)
+                holds_opening = self._keep_alive is not None
+                self._attempt = Attempt(
+                    self._relay.engines, start, self.request, pairing, self, holds_opening
+                )
             except ApiError as error:
                 self.on_error(error)
 
@@ -197,16 +248,20 @@ class Exchange:
 
     def _own_headers(self) -> bytes:
         lines = b"x-request-id: %b\r\n" % self.request.arrival.id.encode()
-        if self._attempt is not None:
+        if self._attempt is not None and self.state is not KEPT_ALIVE:  # else another engine may yet answer
             lines += b"x-tidegate-engine: %b\r\n" % self._attempt.worker.url.encode()
         return lines
 
     def _reply(self, answer: Reply | ApiError, outcome: Outcome, culprit: Flight | None = None) -> None:
-        if isinstance(answer, ApiError):
-            answer = error_reply(answer, self.request.api)
-        status, body, headers = answer
-        self._status = status
-        self._sink.reply(Reply(status, body, headers + self._own_headers()))
+        if self.state is KEPT_ALIVE:
+            if isinstance(answer, Reply):
+                answer = ApiError(answer.status, error_message(answer.body))
+            self._sink.end_stream(self._early_stream().error_event(answer))
+        else:
+            if isinstance(answer, ApiError):
+                answer = error_reply(answer, self.request.api)
+            self._status, body, headers = answer
+            self._sink.reply(Reply(self._status, body, headers + self._own_headers()))
         self._end(outcome, culprit)
 
     def _break_off(self, error: ApiError, culprit: Flight | None) -> None:
@@ -230,6 +285,9 @@ class Exchange:
         usage, engine = (attempt.usage, attempt.worker.url) if attempt else (None, None)
         tool_call = outcome is COMPLETED and attempt is not None and attempt.calls_tool
         self._hang_up()
+        if self._keep_alive is not None:
+            self._keep_alive.stop()
+            self._keep_alive = None  # it refers back to us
         self._relay.call_soon(partial(self._settle, outcome, usage, culprit, engine, tool_call))
 
     def _settle(
