@@ -1,0 +1,1 @@
+"""Real coding agents through the gateway. `python -m benchmarks.coding_agents --help` says how."""
