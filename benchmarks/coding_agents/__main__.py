@@ -1,6 +1,6 @@
 """Codex CLI, Claude Code and OpenCode each do a task with a tool call, after being held back.
 
-    python -m benchmarks.coding_agents [--hold-secs 120] [--clients codex] [--flags "--queue-timeout-secs 60"]
+    python -m benchmarks.coding_agents [--hold-secs 120] [--clients codex] [--flags="--keep-alive-secs 20"]
 
 Each agent has a gateway and a mock engine of its own, whose one slot is taken until the hold is over.
 """
@@ -56,9 +56,10 @@ async def agent(name, url, folder):
         await process.wait()
 
 
-async def hold_back(name, folder, hold_s, flags):
+async def hold_back(name, folder, options):
     """The agent's exit code, or `None` if it had to be stopped."""
-    engine = ScriptedEngine()
+    engine = ScriptedEngine(options.engine_failures)
+    flags = options.flags.split()
     config = {"api_key": KEY, "max_inflight_requests": 1, "request_log": str(folder / "requests.jsonl")}
     async with (
         TestServer(engine.app, host="127.0.0.1") as server,
@@ -75,7 +76,7 @@ async def hold_back(name, folder, hold_s, flags):
         async with agent(name, gateway.url, folder) as process:
             with contextlib.suppress(TimeoutError):
                 await until(is_waiting, START_LIMIT_S)
-                await asyncio.wait_for(process.wait(), hold_s)
+                await asyncio.wait_for(process.wait(), options.hold_secs)
             engine.release.set()
             await blocker
             with contextlib.suppress(TimeoutError):
@@ -85,14 +86,14 @@ async def hold_back(name, folder, hold_s, flags):
     return exit_code
 
 
-async def judge(name, hold_s, flags):
+async def judge(name, options):
     """Its figures and its checks."""
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
         version = subprocess.check_output(
             [name, "--version"], stderr=subprocess.DEVNULL, env=bare_environment(folder), text=True
         ).strip()
-        exit_code = await hold_back(name, folder, hold_s, flags)
+        exit_code = await hold_back(name, folder, options)
         output, proof = (folder / "output").read_text(), folder / "project/proof.txt"
         has_run_tool = proof.exists() and WORD in proof.read_text()
         lines = map(json.loads, (folder / "requests.jsonl").read_text().splitlines())
@@ -116,6 +117,7 @@ async def judge(name, hold_s, flags):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--hold-secs", type=float, default=120)
+    parser.add_argument("--engine-failures", type=int, default=0, help="connections that it then cuts")
     parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=list(CLIENTS))
     parser.add_argument(
         "--flags", default="--keep-alive-secs 20 --queue-timeout-secs 300", help="the gateway's"
@@ -124,7 +126,7 @@ async def main():
     if missing := [name for name in options.clients if not shutil.which(name)]:
         raise SystemExit(f"Not on PATH: {', '.join(missing)}. To install:\n  {INSTALL}")
     figures, checks = {}, {}
-    runs = [judge(name, options.hold_secs, options.flags.split()) for name in options.clients]
+    runs = [judge(name, options) for name in options.clients]
     for own_figures, own_checks in await asyncio.gather(*runs):
         figures |= own_figures
         checks |= own_checks

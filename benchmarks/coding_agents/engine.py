@@ -25,9 +25,10 @@ BLOCKER = "blocker"  # the `user` of a request that is answered only after `rele
 
 
 class ScriptedEngine:
-    """Owns the signal that lets the blocking request end."""
+    """Owns the signal that lets the blocking request end, and the count of turns that are yet to fail."""
 
-    def __init__(self):
+    def __init__(self, failures):
+        self._failures = failures
         self.is_blocked, self.release, self._serials = asyncio.Event(), asyncio.Event(), count(1)
         self.app = web.Application(client_max_size=2**26)
         self.app.router.add_get("/v1/models", self._models)
@@ -45,6 +46,10 @@ class ScriptedEngine:
         tools = [tool.get("function", tool).get("name") for tool in body.get("tools") or ()]
         has_result = WORD in json.dumps(body.get("messages") or body["input"])
         shell = None if has_result else next((name for name in tools if name in SHELLS), None)
+        if shell and self._failures:
+            self._failures -= 1
+            request.transport.close()
+            return web.Response()
         prompt_tokens = request.content_length // 4
         whole, events = ANSWERS[request.path](shell, next(self._serials), prompt_tokens)
         if not body.get("stream"):

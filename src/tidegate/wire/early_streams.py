@@ -22,7 +22,7 @@ class EarlyStream(NamedTuple):
 
 def early_stream(api: apis.Api, headers: dict[bytes, bytes]) -> EarlyStream:
     if api is apis.MESSAGES:
-        return EarlyStream(b'event: ping\ndata: {"type":"ping"}\n\n', api.error_event)
+        return EarlyStream(b'event: ping\ndata: {"type":"ping"}\n\n', _message_error)
     if api is apis.OLLAMA:
         # Its clients decode every line, even an empty one. A space becomes part of the next.
         return EarlyStream(b" ", api.error_event, b"application/x-ndjson")
@@ -30,6 +30,13 @@ def early_stream(api: apis.Api, headers: dict[bytes, bytes]) -> EarlyStream:
         # Codex counts only events, while OpenAI's Python client raises on any before `response.created`.
         return EarlyStream(b'event: keepalive\ndata: {"type":"keepalive"}\n\n', _response_failed)
     return EarlyStream(b": keep-alive\n\n", api.error_event)
+
+
+def _message_error(error: ApiError) -> bytes:
+    """After a `rate_limit_error` event Claude Code retries without streaming, where no ping can reach it."""
+    if error.status == 429:
+        error = ApiError(503, error.message, reason=error.reason)
+    return apis.MESSAGES.error_event(error)
 
 
 def _is_codex(headers: dict[bytes, bytes]) -> bool:

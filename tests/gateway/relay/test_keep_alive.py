@@ -117,7 +117,7 @@ async def test_the_official_clients_read_an_answer_that_follows_pings():
 
 async def test_the_official_clients_raise_on_a_late_refusal():
     engine = MockEngine()
-    flags = f"{FLAGS} --queue-timeout-secs 0.2"
+    flags = f"{FLAGS} --queue-timeout-secs 0.2 --refusal-status 429"
     async with serving(engine, flags=flags) as gateway, official_streams(gateway) as streams:
         await gateway.occupy(engine)
         for library, start, read in streams:
