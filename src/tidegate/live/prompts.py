@@ -1,6 +1,8 @@
 """Makes up a prompt for a trace's row: of the row's length, and with the prefixes that it shares."""
 
 import secrets
+from hashlib import shake_128
+from itertools import cycle, islice
 from random import Random
 
 from tidegate.sim.traces.rows import Row
@@ -11,6 +13,7 @@ _THREE_LETTERS = (
     "see two way who boy did its let put say she too use air art big car cut end eye far few fun job key law"
 )
 WORDS = _THREE_LETTERS.split()
+_WORD_BY_BYTE = list(islice(cycle(WORDS), 256))
 
 
 class PromptWriter:
@@ -23,11 +26,11 @@ class PromptWriter:
 
     def text(self, row: Row) -> str:
         tokens = max(1, row.prompt_tokens - self.template_tokens)
-        words: list[str] = []
+        picks = bytearray()  # a byte for each word, since a long history is written anew for every turn
         for index, block in enumerate(row.blocks, start=1):
-            if len(words) >= tokens:
+            if len(picks) >= tokens:
                 break
-            count = min(int(index * row.block_tokens), tokens) - len(words)
-            words += Random(f"{self._salt} {block}").choices(WORDS, k=count)
-        words += self._unshared.choices(WORDS, k=tokens - len(words))
-        return " ".join(words)
+            count = min(int(index * row.block_tokens), tokens) - len(picks)
+            picks += shake_128(f"{self._salt} {block}".encode()).digest(count)
+        picks += self._unshared.randbytes(tokens - len(picks))
+        return " ".join([_WORD_BY_BYTE[pick] for pick in picks])
