@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from tidegate.config.errors import ConfigError
 from tidegate.sim.traces.rows import DEFAULT_TENANT, Row
 
 TimeUnit = Literal["s", "ms", "days"]
@@ -42,6 +43,10 @@ class LineError(Exception):
         self.line = line
 
 
+class HoldsSessionsError(ConfigError):
+    """A file of sessions was read as a trace of requests."""
+
+
 class Entry(NamedTuple):
     line: int
     stamp: str | float  # as it is written
@@ -67,14 +72,14 @@ class Columns:
         self.names: dict[str, str] = {}
         self.repeated: tuple[str, str] | None = None
         for name in names:
-            if (field := _FIELDS.get(_bare(name))) is None:
+            if (field := _FIELDS.get(bare_name(name))) is None:
                 continue
             if field in self.names:
                 self.repeated = (self.names[field], name)
             self.names[field] = name
         self.missing = [hint for field, hint in REQUIRED.items() if field not in self.names]
-        is_mooncake = _bare(self.names.get("prompt_tokens", "")) == "inputlength"
-        self._unit = _TIME_UNITS.get(_bare(self.names.get("time", ""))) or ("ms" if is_mooncake else None)
+        is_mooncake = bare_name(self.names.get("prompt_tokens", "")) == "inputlength"
+        self._unit = _TIME_UNITS.get(bare_name(self.names.get("time", ""))) or ("ms" if is_mooncake else None)
 
     def check(self, line: int) -> None:
         if self.missing:
@@ -108,5 +113,5 @@ class Columns:
         return Entry(line, fields.time, self._unit, row)
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())

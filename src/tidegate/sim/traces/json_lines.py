@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from tidegate.core.types.outcomes import Outcome
-from tidegate.sim.traces.entries import Columns, Entry, LineError
+from tidegate.sim.traces.entries import Columns, Entry, HoldsSessionsError, LineError, bare_name
 from tidegate.sim.traces.rows import Row, Timing
 from tidegate.wire.request_log import FORMAT_VERSION, RequestRecord
 
 _columns = lru_cache(maxsize=16)(Columns)
 
 
-def read_entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
+def read_objects(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in lines:
         if not line.strip() or line.startswith("#"):
             continue
@@ -22,16 +22,28 @@ def read_entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
             record = msgspec.json.decode(line, type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
             raise LineError(number, f"each line must be one JSON object. {error}") from None
+        yield number, record
+
+
+def is_session(record: dict[str, Any]) -> bool:
+    return "turns" in map(bare_name, record)
+
+
+def read_entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
+    for number, record in read_objects(lines):
         if "tidegate_log" in record:
-            yield _logged(number, record)
+            logged = log_record(number, record)
+            yield Entry(number, logged.arrival_s, "s", logged_row(logged))
             continue
         columns = _columns(tuple(record))
+        if columns.missing and is_session(record):
+            raise HoldsSessionsError("The trace holds sessions, which agents play. Give --agents N.")
         columns.check(number)
         values = {field: record[name] for field, name in columns.names.items() if record[name] is not None}
         yield columns.entry(number, values)
 
 
-def _logged(number: int, fields: dict[str, Any]) -> Entry:
+def log_record(number: int, fields: dict[str, Any]) -> RequestRecord:
     if fields["tidegate_log"] != FORMAT_VERSION:
         raise LineError(number, f"this Tidegate reads only version {FORMAT_VERSION} of the request log")
     try:
@@ -40,10 +52,14 @@ def _logged(number: int, fields: dict[str, Any]) -> Entry:
         raise LineError(number, str(error)) from None
     if record.sequences < 1 or (record.blocks and record.block_tokens <= 0):
         raise LineError(number, "`sequences` and `block_tokens` must be above 0")
+    return record
+
+
+def logged_row(record: RequestRecord) -> Row:
     timing = None
     if record.engine is not None:
         timing = Timing(record.engine, record.wait_s, record.first_token_s, record.end_s)
-    row = Row(
+    return Row(
         arrival_s=0.0,
         prompt_tokens=max(1, record.prompt_tokens),
         output_tokens=max(1, record.output_tokens),
@@ -62,4 +78,3 @@ def _logged(number: int, fields: dict[str, Any]) -> Entry:
         answered=record.outcome == Outcome.COMPLETED,
         timing=timing,
     )
-    return Entry(number, record.arrival_s, "s", row)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, dropwhile, islice
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -16,21 +17,56 @@ from msgspec import structs
 from tidegate.config.errors import ConfigError
 from tidegate.sim.traces import json_lines, tables
 from tidegate.sim.traces.entries import Entry, LineError
+from tidegate.sim.traces.logged_sessions import sessions_in
 from tidegate.sim.traces.rows import Row
+from tidegate.sim.traces.session_lines import read_session
+from tidegate.sim.traces.sessions import RecordedSession
 from tidegate.sim.traces.stamps import StampFormat, to_microseconds
 
 LONGEST_LINE = 4 * 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
+class SessionTrace(NamedTuple):
+    sessions: tuple[RecordedSession, ...]
+    requests_left_out: int  # logged ones that belong to no session
+
+
 def read_trace(path: str, most_rows: int | None = None, stamps: StampFormat | None = None) -> list[Row]:
     """`-` is standard input."""
-    try:
-        with _open_text(path) as text:
-            entries = list(islice(_entries(_numbered_lines(text)), most_rows))
+    with _lines_of(path) as lines:
+        entries = list(islice(_entries(lines), most_rows))
         if not entries:
             raise ConfigError(f"{path}: it holds no request.")
         return _with_known_lengths(_in_order(entries, to_microseconds(entries, stamps or StampFormat())))
+
+
+def read_sessions(path: str, most_lines: int | None = None) -> SessionTrace:
+    """From a file of sessions, or from a request log."""
+    sessions, logged = [], []
+    with _lines_of(path) as lines:
+        for number, record in islice(json_lines.read_objects(lines), most_lines):
+            if "tidegate_log" in record:
+                logged.append(json_lines.log_record(number, record))
+            elif json_lines.is_session(record):
+                sessions.append(read_session(number, record))
+            else:
+                raise LineError(number, "--agents needs a session with its `turns`, or a request log")
+    sessions = [session for session in (*sessions, *sessions_in(logged)) if session]
+    if not sessions:
+        cause = "no answered request in this log has a `session`" if logged else "it holds no turn"
+        raise ConfigError(f"{path}: {cause}.")
+    # Agents draw sessions by their place, and the file's order must not matter.
+    sessions.sort(key=lambda session: xxhash.xxh3_64_intdigest(msgspec.json.encode(session)))
+    return SessionTrace(tuple(sessions), sum(record.session is None for record in logged))
+
+
+@contextmanager
+def _lines_of(path: str) -> Iterator[Iterator[tuple[int, str]]]:
+    """What goes wrong while they are read is told with the file's name."""
+    try:
+        with _open_text(path) as text:
+            yield _numbered_lines(text)
     except LineError as error:
         raise ConfigError(f"{path}, line {error.line}: {error}.") from None
     except (OSError, EOFError, zlib.error) as error:

@@ -51,6 +51,17 @@ class Row(Struct, frozen=True, gc=False):
         return self.blocks[index] if index < len(self.blocks) else None
 
 
+class TurnRow(Row, frozen=True, gc=False):
+    """One attempt at a turn of a session. As fields of `Row`, these would change the order of tied rows."""
+
+    session: str | None = None  # `None` if its client names none
+    tool_call: bool = False  # its answer ends in one
+
+
+def session_of(row: Row) -> str | None:
+    return row.session if isinstance(row, TurnRow) else None
+
+
 def requests_per_s(rows: list[Row]) -> float | None:
     """`None` if all arrive at once."""
     return len(rows) / rows[-1].arrival_s if rows[-1].arrival_s else None
