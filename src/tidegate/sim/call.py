@@ -19,6 +19,8 @@ from tidegate.sim.results import Result, is_in_time, patience_s
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.traces.rows import Row
 
+Record = Callable[[Result], None]
+
 
 @dataclass(frozen=True, slots=True)
 class Surroundings:
@@ -28,14 +30,13 @@ class Surroundings:
     clock: Clock
     driver: Driver
     engines: Mapping[EngineState, ModelledEngine]
-    record: Callable[[Result], None]
 
 
 class Call:
     """Owns a request's ticket and its current attempt, as the server's `Exchange` does."""
 
-    def __init__(self, world: Surroundings, row: Row, arrival: Arrival) -> None:
-        self.world, self.row, self.priority = world, row, arrival.priority
+    def __init__(self, world: Surroundings, row: Row, arrival: Arrival, record: Record) -> None:
+        self.world, self.row, self.priority, self._record = world, row, arrival.priority, record
         self.has_token = self._has_ended = False
         self._attempt: SimulatedAttempt | None = None
         self._sent_s: float | None = None  # of a request that does not stream, since its arrival
@@ -85,9 +86,9 @@ class Call:
             row, world.scenario.config, tokens, first_s, end_s
         )
         started_s = next(time_s for time_s in (first_s, self._sent_s, end_s) if time_s is not None)
-        world.record(
-            Result(row, outcome, reason, in_time, tokens, receipt.cached_tokens, first_s, end_s, started_s)
-        )
+        cached = receipt.cached_tokens
+        hint_s = math.ceil(receipt.refusal.retry_after_s) if receipt.refusal else None  # as the header has it
+        self._record(Result(row, outcome, reason, in_time, tokens, cached, first_s, end_s, started_s, hint_s))
 
     def _leave(self) -> None:
         self.end(Outcome.CANCELLED)

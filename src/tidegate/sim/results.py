@@ -22,6 +22,7 @@ class Result:
     first_token_s: float | None
     end_s: float
     started_s: float  # its first token, if one was seen; else when it left the queue, as far as is known
+    retry_after_s: float | None = None  # a refusal's `Retry-After`
 
     @property
     def tpot_s(self) -> float | None:

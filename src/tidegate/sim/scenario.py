@@ -30,6 +30,7 @@ class Scenario:
     profiles: tuple[Profile, ...]  # engines take them in turn
     engines: int
     plain_router: bool = False  # it knows neither targets nor tenants; answers are still judged by them
+    sticky: bool = False  # each session is pinned to its first engine
     faults: tuple[Fault, ...] = ()
     patience_s: float | None = None  # clients hang up after this long without a first token
     seed: int = 0

@@ -1,0 +1,93 @@
+"""The gateway in virtual time: it feeds the real core with events, and carries out its decisions."""
+
+from collections.abc import Iterable
+from functools import partial
+from random import Random
+
+from tidegate.config.core_settings import core_settings, core_tenant
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import TenantConfig
+from tidegate.config.terms import Terms
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.engines.state import EngineState
+from tidegate.core.types.request import Arrival, Tenant
+from tidegate.driver import Driver
+from tidegate.sim.call import Call, Record, Surroundings
+from tidegate.sim.clock import Clock
+from tidegate.sim.engine import ModelledEngine
+from tidegate.sim.faults import FaultKind
+from tidegate.sim.results import row_terms
+from tidegate.sim.scenario import Scenario
+from tidegate.sim.sticky import StickyRouter
+from tidegate.sim.traces.rows import BYTES_PER_TOKEN, DEFAULT_TENANT, Row, session_of
+
+
+class SimulatedGateway:
+    """Owns one run's clock, its core and its modelled engines. Its subclasses bring the traffic."""
+
+    def __init__(self, scenario: Scenario, models: Iterable[str]) -> None:
+        self.scenario = scenario
+        self.clock = Clock()
+        self._rng = Random(scenario.seed)
+        self.core = Dispatcher(core_settings(scenario.config), self._rng)
+        self.engines: dict[EngineState, ModelledEngine] = {}
+        self._driver = Driver(self.core, lambda: self.clock.now, self.clock.soon, self.clock.after)
+        self._surroundings = Surroundings(scenario, self.clock, self._driver, self.engines)
+        self._sticky = StickyRouter(self.engines) if scenario.sticky else None
+        self._add_engines(sorted(models))
+        self._plan_faults()
+
+    def send(self, row: Row, record: Record) -> None:
+        """The row arrives now. `record` is told how it ends."""
+        Call(self._surroundings, row, self._describe(row), record)
+
+    def _add_engines(self, models: list[str]) -> None:
+        config, core, tell = self.scenario.config, self.core, self._driver.tell
+        for name, role, service, profile in self.scenario.engine_specs(core.settings):
+            engine = EngineState(name, role, service)
+            modelled = self.engines[engine] = ModelledEngine(profile, config.scheduling_policy, self.clock)
+            tell(core.add_engine, engine)
+            tell(core.on_info, engine, modelled.info(models))
+            tell(core.on_health, engine, True)
+            tell(core.on_report, engine, modelled.report(), 0.0)
+            self.clock.at(self._rng.random() * config.probe_interval_secs, partial(self._probe, engine))
+
+    def _plan_faults(self) -> None:
+        engines = list(self.engines.values())
+        for fault in self.scenario.faults:
+            if fault.engine_index >= len(engines):
+                raise ConfigError(
+                    f"a fault names engine {fault.engine_index}; the last is {len(engines) - 1}"
+                )
+            self.clock.at(fault.from_s, partial(engines[fault.engine_index].inflict, fault))
+
+    def _describe(self, row: Row) -> Arrival:
+        config = self.scenario.config
+        tenant, terms = Tenant(name=DEFAULT_TENANT), Terms(row.priority, False, None, None)
+        if not self.scenario.plain_router:
+            tenant = core_tenant(row.tenant, config.tenants.get(row.tenant, TenantConfig()))
+            terms = row_terms(row, config)
+        return Arrival(
+            id="",
+            time_s=row.arrival_s,
+            model=row.model,
+            tenant=tenant,
+            sequences=row.sequences,
+            body_bytes=row.prompt_tokens * BYTES_PER_TOKEN,
+            stream=row.stream,
+            max_output_tokens=row.max_output_tokens,
+            session=session_of(row),
+            pinned_engine=self._sticky.engine_for(row) if self._sticky else None,
+            **terms._asdict(),
+        )
+
+    def _probe(self, engine: EngineState) -> None:
+        core, now, modelled = self.core, self.clock.now, self.engines[engine]
+        healthy = not modelled.suffers(FaultKind.DIE)
+        self._driver.tell(core.on_health, engine, healthy)
+        self._driver.tell(core.on_report, engine, modelled.report() if healthy else None, now)
+        self.clock.at(now + self._after_probe(), partial(self._probe, engine))
+
+    def _after_probe(self) -> float:
+        """Returns the seconds until that engine's next one."""
+        return self.scenario.config.probe_interval_secs
