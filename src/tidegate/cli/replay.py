@@ -7,14 +7,18 @@ from typing import Any
 import msgspec
 import uvloop
 
-from tidegate.cli import traffic
+from tidegate.cli import crowds, traffic
 from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
 from tidegate.config.urls import canonical_url
 from tidegate.core.types.outcomes import Outcome
+from tidegate.live.crowd import play_crowd
 from tidegate.live.replay import Target, open_sender
-from tidegate.sim.reports.summary import Run, spread_ms, summarize
+from tidegate.sim.agents.agent import PlayedTurn
+from tidegate.sim.agents.crowd import Crowd
+from tidegate.sim.reports.crowd_summary import summarize_crowd
+from tidegate.sim.reports.summary import Run, Spread, spread_ms, summarize
 from tidegate.sim.reports.terminal import progress
 from tidegate.sim.results import Result
 from tidegate.sim.scenario import describe_targets
@@ -24,7 +28,7 @@ NOTICEABLE_LAG_MS = 50.0
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("trace", metavar="TRACE", help=traffic.TRACE_HELP)
+    parser.add_argument("trace", nargs="?", metavar="TRACE", help=traffic.TRACE_HELP)
     parser.add_argument("--url", required=True, help="Of any OpenAI-compatible server.")
     add_server_flags(parser)
     add = parser.add_argument_group("targets that answers are judged by").add_argument
@@ -32,6 +36,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--tpot-slo-ms", default=SUPPRESS, metavar="MS", help="For the mean time between tokens.")
     add("--config", metavar="FILE", help="The gateway's file, for its targets and its tenants' keys.")
     traffic.add_trace_flags(parser)
+    crowds.add_crowd_flags(parser)
+    traffic.checked_flags(parser, "choice of sessions")("--seed", int, "N", "With --agents. Default: 0.")
     traffic.add_report_flags(parser)
 
 
@@ -55,29 +61,47 @@ def target(flags: Namespace, patience_s: float | None = None) -> Target:
 def run(flags: Namespace) -> int:
     traffic.check_report_flags(flags)
     server = target(flags, flags.patience_secs)
-    rows = traffic.at_chosen_rate(traffic.read_rows(flags), flags)
-    traffic.check_warm_up(rows, flags)
-    results, lags_s = uvloop.run(_replay(server, rows))
-    summary = summarize(server.url.partition("//")[2], results, flags.warm_up_secs or 0)
-    lag_ms = spread_ms(lags_s)
+    name = server.url.partition("//")[2]
     setting = f"Replayed against {server.url}. {describe_targets(server.config)}"
-    traffic.report(flags, [Run(summary, results)], setting, [], sender_lag_ms=lag_ms)
+    if flags.agents is None:
+        crowds.refuse_crowd_flags(flags, "seed")
+        rows = traffic.at_chosen_rate(traffic.read_rows(flags), flags)
+        traffic.check_warm_up(rows, flags)
+        results, lag_ms = uvloop.run(_replay(server, rows))
+        summary = summarize(name, results, flags.warm_up_secs or 0)
+        traffic.report(flags, [Run(summary, results)], setting, [], sender_lag_ms=lag_ms)
+    else:
+        crowd = crowds.read_crowd(flags, flags.agents)
+        turns, lag_ms = uvloop.run(_replay_crowd(server, crowd))
+        played = summarize_crowd(name, crowd, server.config, turns)
+        crowds.report(flags, [played], setting, [], sender_lag_ms=lag_ms)
+        results = [turn.last for turn in turns]
+    _warn_of_doubts(results, lag_ms)
+    return 0
+
+
+def _warn_of_doubts(results: list[Result], lag_ms: Spread | None) -> None:
     if lag_ms is not None and lag_ms.p99 > NOTICEABLE_LAG_MS:
         _warn(
             f"the sender fell behind: one request in a hundred left {lag_ms.p99:,.0f} ms late or more, "
-            "and that time counts against the server. Lower the rate, or send from a less busy machine."
+            "and that time counts against the server. Lower the load, or send from a less busy machine."
         )
     if short := sum(
         r.outcome is Outcome.COMPLETED and r.output_tokens < r.row.output_tokens for r in results
     ):
         _warn(f"{short:,} answers were shorter than the trace's. Does the server heed `ignore_eos`?")
-    return 0
 
 
-async def _replay(server: Target, rows: list[Row]) -> tuple[list[Result], list[float]]:
+async def _replay(server: Target, rows: list[Row]) -> tuple[list[Result], Spread | None]:
     async with open_sender(server, rows[0]) as sender:
         with progress("Replaying", len(rows)) as advance:
-            return await sender.play(rows, advance), sender.lags_s
+            return await sender.play(rows, advance), spread_ms(sender.lags_s)
+
+
+async def _replay_crowd(server: Target, crowd: Crowd) -> tuple[list[PlayedTurn], Spread | None]:
+    async with open_sender(server, crowd.sessions[0][0].row) as sender:
+        with progress("Replaying", int(crowd.duration_s), "seconds") as advance:
+            return await play_crowd(sender, crowd, advance), spread_ms(sender.lags_s)
 
 
 def _warn(message: str) -> None:

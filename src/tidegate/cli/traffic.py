@@ -22,7 +22,7 @@ from tidegate.sim.traces.reading import read_trace
 from tidegate.sim.traces.rows import Row, requests_per_s, sped_up
 from tidegate.sim.traces.stamps import DateOrder, StampFormat
 
-TRACE_HELP = "Mooncake JSONL, Azure CSV or a request log, gzipped or not; - is standard input."
+TRACE_HELP = "Mooncake JSONL, Azure CSV, sessions or a request log, gzipped or not; - is standard input."
 Engines = Annotated[int, Meta(ge=1, le=10_000)]
 Factor = Annotated[float, Meta(ge=1e-6, le=1e9)]
 
@@ -70,6 +70,8 @@ def add_json_flag(parser: ArgumentParser) -> None:
 
 
 def read_rows(flags: Namespace) -> list[Row]:
+    if flags.trace is None:
+        raise ConfigError("Give a TRACE, or --agents to play generated sessions.")
     return read_trace(flags.trace, flags.max_requests, StampFormat(flags.time_unit, flags.date_order))
 
 

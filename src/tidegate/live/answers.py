@@ -4,6 +4,7 @@ This is a second parser on purpose, and shares no code with `tidegate.wire`. It 
 used the gateway's parser, a mistake there would also be in the measurement, and would not show.
 """
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,6 +65,7 @@ class AnswerReader:
     outcome: Outcome = Outcome.FAILED
     reason: str | None = "cut_short"
     message: str = ""  # the server's own words for an error
+    retry_after_s: float | None = None
     first_token_at: float | None = None  # by the monotonic clock
     token_events: int = 0
     usage: ChatUsage | None = None
@@ -73,6 +75,7 @@ class AnswerReader:
         """If the read is cancelled, the fields keep what was seen until then."""
         if response.status != 200:
             self.message = (await response.content.read(LONGEST_ERROR_BYTES)).decode(errors="replace")
+            self.retry_after_s = _hint_s(response.headers.get("retry-after", ""))
             self._fail(response.status, response.headers.get("x-tidegate-reason"))
         elif response.content_type != "text/event-stream":
             self._take(_decode(await response.read()), streamed=False)
@@ -101,3 +104,8 @@ class AnswerReader:
         else:
             self.outcome = Outcome.INVALID if 400 <= status < 500 else Outcome.FAILED
         self.reason = str(reason or f"http_{status}")[:LONGEST_REASON]
+
+
+def _hint_s(header: str) -> float | None:
+    """A date is no hint: it would depend on two clocks that agree."""
+    return float(header) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", header) else None

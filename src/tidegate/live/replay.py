@@ -4,6 +4,7 @@ Times count from when a request was due, so a slow server cannot hide behind a s
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -22,7 +23,7 @@ from tidegate.fleet.monitor import ModelList
 from tidegate.live.answers import AnswerReader
 from tidegate.live.prompts import PromptWriter
 from tidegate.sim.results import Result, is_in_time, patience_s, row_terms
-from tidegate.sim.traces.rows import DEFAULT_MODEL, DEFAULT_TENANT, Row
+from tidegate.sim.traces.rows import DEFAULT_MODEL, DEFAULT_TENANT, Row, session_of
 
 GREETING_TIMEOUT_S = 60.0
 KEEP_ALIVE_S = 3.0  # below the 5 s after which engines close an idle connection
@@ -49,6 +50,7 @@ class Sender:
         self._target = target
         self._prompts = PromptWriter()
         self._models: list[str] = []
+        self._replay_id = secrets.token_hex(4)  # or a server would take its sessions for an earlier replay's
 
     async def greet(self, first: Row) -> None:
         """Send one tiny request, to fail early on a bad setup and to measure the chat template's tokens."""
@@ -72,7 +74,7 @@ class Sender:
         results: list[Result] = []
 
         async def send(row: Row, due: float) -> None:
-            results.append(await self._send(row, due))
+            results.append(await self.send(row, due))
             if progress is not None:
                 progress(1)
 
@@ -94,7 +96,8 @@ class Sender:
             raise ConfigError(f"{url} lists no model. Give --model.")
         return [model.id for model in listed]
 
-    async def _send(self, row: Row, due: float) -> Result:
+    async def send(self, row: Row, due: float) -> Result:
+        """`due` is by the monotonic clock."""
         config, answer = self._target.config, AnswerReader()
         leaves_after_s = config.request_timeout_secs if row.leaves_after_s is None else row.leaves_after_s
         try:
@@ -135,7 +138,7 @@ class Sender:
         return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
 
     def _headers(self, row: Row) -> dict[str, str]:
-        config = self._target.config
+        config, session = self._target.config, session_of(row)
         tenant = config.tenants.get(row.tenant)
         own_keys = [key for key in tenant.keys if not key.startswith("sha256:")] if tenant else []
         key = own_keys[0] if own_keys else config.api_key
@@ -143,6 +146,7 @@ class Sender:
             "content-type": "application/json",
             "authorization": key and f"Bearer {key}",
             "x-tenant-id": row.tenant != DEFAULT_TENANT and quote(row.tenant, safe=" @:/+="),
+            "x-session-id": session and f"{self._replay_id}-{session}",
             "x-tidegate-class": row_terms(row, config).batch and "batch",
         }
         return {name: value for name, value in headers.items() if value}
@@ -173,4 +177,15 @@ def _result(row: Row, config: ServeConfig, answer: AnswerReader, due: float) -> 
     cached = usage.prompt_tokens_details.cached_tokens if usage and usage.prompt_tokens_details else None
     in_time = completed and is_in_time(row, config, tokens, first_s, end_s)
     started_s = first_s or (0.0 if completed else end_s)
-    return Result(row, answer.outcome, answer.reason, in_time, tokens, cached, first_s, end_s, started_s)
+    return Result(
+        row,
+        answer.outcome,
+        answer.reason,
+        in_time,
+        tokens,
+        cached,
+        first_s,
+        end_s,
+        started_s,
+        answer.retry_after_s,
+    )

@@ -35,8 +35,7 @@ class Planner:
         self._scenario, self._rows, self._goal, self._play = scenario, rows, goal, play
 
     def fewest_engines(self) -> Trial:
-        config = self._scenario.config
-        least = default_engines(config, self._scenario.profiles) if config.buckets or config.has_pairs else 1
+        least = least_engines(self._scenario)
         self._require_reachable(max(least, len(self._scenario.profiles)))
         too_few, enough = least - 1, self._try(least, 1)
         while not self._meets(enough):
@@ -87,6 +86,12 @@ class Planner:
             f"Only {summary.in_time:.1%} of the requests are in time {when} ({endings}). "
             "Loosen the targets, lower --in-time, or take a faster --profile."
         )
+
+
+def least_engines(scenario: Scenario) -> int:
+    """Buckets and pairs need every engine that they name."""
+    config = scenario.config
+    return default_engines(config, scenario.profiles) if config.buckets or config.has_pairs else 1
 
 
 def _repeated(rows: list[Row]) -> list[Row]:

@@ -15,14 +15,20 @@ from tidegate.core.types.numbers import Count
 from tidegate.sim.scenario import Scenario
 
 USUAL_RIVALS = ("no-limit", "cap=32", "cap=128")
+STICKY = "sticky"
+USUAL_SESSION_RIVALS = (STICKY, "no-limit")
 CAP_WAIT_SHARE = 0.5  # of the TTFT target: what waited longer would mostly be late
 
 
 def rival(base: Scenario, name: str) -> Scenario:
-    """`no-limit`, `cap=N`, a configuration file, or `KEY=VALUE,...` to change the base's settings."""
+    """`no-limit`, `cap=N`, `sticky`, a configuration file, or `KEY=VALUE,...` to change some settings."""
     where = f"--compare {name}"
     if name == "no-limit":
         return _plain_router(base, name, None)
+    if name == STICKY:
+        if base.config.buckets:
+            raise ConfigError(f"{where}: a growing session cannot stay on one engine and heed buckets.")
+        return dataclasses.replace(_plain_router(base, name, None), sticky=True)
     if name.startswith("cap="):
         return _plain_router(base, name, convert(name.removeprefix("cap="), Count, where))
     if Path(name).is_file():
@@ -32,7 +38,7 @@ def rival(base: Scenario, name: str) -> Scenario:
         return dataclasses.replace(base, name=name, config=config)
     if "=" not in name:
         raise ConfigError(
-            f"{where}: expected no-limit, cap=N, KEY=VALUE or a configuration file that exists."
+            f"{where}: expected no-limit, cap=N, sticky, KEY=VALUE or a configuration file that exists."
         )
     pairs = (pair.partition("=") for pair in name.split(","))
     typed = {key.strip().replace("-", "_"): value.strip() for key, _, value in pairs}

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from tidegate.sim.reports import charts
 from tidegate.sim.reports.summary import Run, Summary
-from tidegate.sim.reports.terminal import offered, sections
+from tidegate.sim.reports.terminal import Line, offered, sections
 
 _STYLE = """
 body { margin: 0 auto; padding: 1.5rem; max-width: 72rem; font: 15px/1.45 system-ui, sans-serif;
@@ -27,42 +27,47 @@ tbody th { text-align: left; font-weight: normal }
 
 def render_page(runs: list[Run], setting: str, curves: list[list[Summary]]) -> str:
     points = "Each point is a run at another load." if curves else "Each point is 5% of the run."
+    summaries = [run.summary for run in runs]
     parts = [
-        _section(
+        section(
             "Goodput against offered load",
             f"Tokens of answers in time. {points}",
             charts.goodput(runs, curves),
         ),
-        _section("The queue over time", "In the gateway, and inside the engines.", charts.queue(runs)),
-        _section(
+        section("The queue over time", "In the gateway, and inside the engines.", charts.queue(runs)),
+        section(
             "Time to the first token",
             "Of the streams that got one.",
             charts.distribution(runs, "TTFT", attrgetter("first_token_s")),
         ),
-        _section(
+        section(
             "Time per output token",
             "The mean gap within each complete stream.",
             charts.distribution(runs, "TPOT", attrgetter("tpot_s")),
         ),
-        _section("Outcomes by tenant and reason", "Of the busiest tenants.", charts.endings(runs), "wide"),
-        _section("Figures", "", _table([run.summary for run in runs]), "wide"),
+        section("Outcomes by tenant and reason", "Of the busiest tenants.", charts.endings(runs), "wide"),
+        section("Figures", "", table([summary.name for summary in summaries], sections(summaries)), "wide"),
     ]
+    return document(setting, offered(summaries[0]), parts)
+
+
+def document(setting: str, load: str, parts: list[str]) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>Tidegate report</title><style>{_STYLE}</style></head><body><h1>Tidegate report</h1>"
-        f"<p>{escape(setting)}<br>{offered(runs[0].summary)}.</p><main>{''.join(parts)}</main></body></html>\n"
+        f"<p>{escape(setting)}<br>{load}.</p><main>{''.join(parts)}</main></body></html>\n"
     )
 
 
-def _section(title: str, note: str, content: str, kind: str = "half") -> str:
+def section(title: str, note: str, content: str, kind: str = "half") -> str:
     return f'\n<section class="{kind}"><h2>{title}</h2><p>{note}</p>{content}</section>'
 
 
-def _table(summaries: list[Summary]) -> str:
-    head = "".join(f'<th scope="col">{escape(summary.name)}</th>' for summary in summaries)
+def table(names: list[str], groups: list[list[Line]]) -> str:
+    head = "".join(f'<th scope="col">{escape(name)}</th>' for name in names)
     bodies = ""
-    for lines in sections(summaries):
+    for lines in groups:
         rows = (f'<tr><th scope="row">{escape(label)}<td>{"<td>".join(cells)}' for label, cells in lines)
         bodies += f"<tbody>{''.join(rows)}</tbody>"
     return f"<table><thead><tr><td>{head}</thead>{bodies}</table>"

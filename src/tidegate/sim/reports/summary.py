@@ -91,14 +91,14 @@ def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summa
         refused=_ratio(len(refused), len(scored)),
         late_or_lost=_ratio(len(scored) - good - len(refused), len(scored)),
         longest_tenth_in_time=_share_in_time(by_length[-len(scored) // 10 :]),
-        cached=_cached_share(completed),
+        cached=cached_share(completed),
         ttft_ms=spread_ms([result.first_token_s for result in scored]),
         tpot_ms=spread_ms([result.tpot_s for result in completed]),
         refusal_ms=spread_ms([result.end_s for result in refused]),
-        endings=_endings(scored),
+        endings=count_endings(scored),
         tenants={
             tenant: TenantSummary(
-                len(own), _share_in_time(own), _ratio(sum(map(good_tokens, own)), seconds), _endings(own)
+                len(own), _share_in_time(own), _ratio(sum(map(good_tokens, own)), seconds), count_endings(own)
             )
             for tenant, own in sorted(by_tenant.items())
         },
@@ -125,14 +125,14 @@ def _share_in_time(results: list[Result]) -> float:
     return _ratio(sum(result.in_time for result in results), len(results))
 
 
-def _cached_share(results: list[Result]) -> float | None:
+def cached_share(results: list[Result]) -> float | None:
     known = [
         (each.cached_tokens, each.row.prompt_tokens) for each in results if each.cached_tokens is not None
     ]
     return _ratio(*map(sum, zip(*known, strict=True))) if known else None
 
 
-def _endings(results: list[Result]) -> dict[str, int]:
+def count_endings(results: list[Result]) -> dict[str, int]:
     return dict(sorted(Counter(map(ending, results)).items()))
 
 

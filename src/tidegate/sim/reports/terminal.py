@@ -35,10 +35,10 @@ def sections(summaries: list[Summary]) -> list[list[Line]]:
             line("Late or lost", lambda s: f"{s.late_or_lost:.1%}"),
         ],
         [
-            line("TTFT ms, p50 / p99", lambda s: _spread(s.ttft_ms)),
-            line("TPOT ms, p50 / p99", lambda s: _spread(s.tpot_ms)),
-            line("Refusal ms, p50 / p99", lambda s: _spread(s.refusal_ms)),
-            line("Prompt tokens cached", lambda s: "-" if s.cached is None else f"{s.cached:.1%}"),
+            line("TTFT ms, p50 / p99", lambda s: spread_cell(s.ttft_ms)),
+            line("TPOT ms, p50 / p99", lambda s: spread_cell(s.tpot_ms)),
+            line("Refusal ms, p50 / p99", lambda s: spread_cell(s.refusal_ms)),
+            line("Prompt tokens cached", lambda s: percent(s.cached)),
         ],
         [
             (f"In time: {name}", [f"{s.tenants[name].in_time:.1%}" for s in summaries])
@@ -66,23 +66,28 @@ def offered(summary: Summary) -> str:
 
 
 def print_table(summaries: list[Summary], setting: str) -> None:
+    names = [summary.name for summary in summaries]
+    print_sections(f"{setting}\n{offered(summaries[0])}.", names, sections(summaries))
+
+
+def print_sections(heading: str, names: list[str], groups: list[list[Line]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(overflow="fold")
-    for summary in summaries:
-        table.add_column(Text(printable(summary.name)), justify="right", overflow="fold")
-    for number, section in enumerate(sections(summaries)):
+    for name in names:
+        table.add_column(Text(printable(name)), justify="right", overflow="fold")
+    for number, section in enumerate(groups):
         if number:
             table.add_row()
         for label, cells in section:
             table.add_row(Text(printable(label)), *cells)
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else 200
-    console.print(Text(setting), Text(f"{offered(summaries[0])}."), "", table, sep="\n")
+    console.print(Text(heading), "", table, sep="\n")
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that is told how many more of the requests have ended."""
+def progress(label: str, total: int, unit: str = "requests") -> Iterator[Callable[[int], None]]:
+    """Yields a function that is told how many more of the total are done."""
     console = Console(stderr=True)
     columns = (
         bars.TextColumn("{task.description}", markup=False),
@@ -97,10 +102,14 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
             bar.advance(task, count)
             if not console.is_terminal and time.monotonic() > printed_s + QUIET_S:
                 printed_s = time.monotonic()
-                console.print(Text(f"{label}: {bar.tasks[0].completed:,.0f} of {total:,} requests"))
+                console.print(Text(f"{label}: {bar.tasks[0].completed:,.0f} of {total:,} {unit}"))
 
         yield advance
 
 
-def _spread(spread: Spread | None) -> str:
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def spread_cell(spread: Spread | None) -> str:
     return "-" if spread is None else f"{spread.p50:,.0f} / {spread.p99:,.0f}"

@@ -1,0 +1,124 @@
+"""The flags and the report of `--agents`, which `simulate`, `replay` and `plan` share."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from random import Random
+from typing import Annotated, Any
+
+from msgspec import Meta, structs
+
+from tidegate.cli import traffic
+from tidegate.config.convert import convert
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import Seconds
+from tidegate.sim.agents.crowd import MOST_AGENTS, WARM_UP_SHARE, Crowd
+from tidegate.sim.reports.crowd_summary import CrowdRun, CrowdSummary
+from tidegate.sim.reports.crowd_table import counted, print_crowd_table
+from tidegate.sim.scenario import Scenario
+from tidegate.sim.traces.reading import read_sessions
+from tidegate.sim.traces.sessions import RecordedSession
+from tidegate.sim.traces.synthetic import coding_sessions
+
+MOST = "most"
+LONG_PROMPT_TOKENS = 32_768  # here, attention adds half to the time that an 8B model takes to read a prompt
+Agents = Annotated[int, Meta(ge=1, le=MOST_AGENTS)]
+Duration = Annotated[float, Meta(ge=0.1, le=7 * 86_400)]
+Whole = Annotated[int, Meta(ge=0, le=10**8)]
+# By each flag's name, its field of `Crowd`.
+_FIELDS = {
+    "duration_secs": "duration_s",
+    "think_scale": "think_scale",
+    "max_think_secs": "max_think_s",
+    "retries": "retries",
+    "common_prefix_tokens": "common_prefix_tokens",
+}
+_OPEN_LOOP_ONLY = ("speed", "rate", "time_unit", "date_order")
+
+
+def add_crowd_flags(parser: ArgumentParser, or_most: bool = False) -> None:
+    group = parser.add_argument_group("agents, each of which waits for an answer before its next turn")
+    help = "So many play the trace's sessions, or generated ones if there is no trace."
+    group.add_argument(
+        "--agents",
+        type=lambda typed: MOST if or_most and typed == MOST else convert(typed, Agents, "--agents"),
+        metavar="N",
+        help=f"{help} `{MOST}` finds how many --engines carry." if or_most else help,
+    )
+    add = traffic.checked_flags(parser, "with --agents")
+    add("--duration-secs", Duration, "S", f"Of the run, with its warm-up. Default: {Crowd.duration_s:g}.")
+    add("--think-scale", Seconds, "X", "Multiplies the pauses between turns. Default: 1.")
+    add("--max-think-secs", Seconds, "S", f"Cuts recorded pauses to this. Default: {Crowd.max_think_s:g}.")
+    add("--retries", Whole, "N", f"Of a turn, before an error is shown. Default: {Crowd.retries}.")
+    add("--common-prefix-tokens", Whole, "N", "That all sessions begin with, as a system prompt. Default: 0.")
+    group.add_argument(
+        "--no-session-ids", action="store_true", default=None, help="Their turns do not name their session."
+    )
+
+
+def refuse_crowd_flags(flags: Namespace, *more_names: str) -> None:
+    for name in (*_FIELDS, "no_session_ids", *more_names):
+        if getattr(flags, name) is not None:
+            raise ConfigError(f"{_flag(name)} needs --agents.")
+
+
+def read_crowd(flags: Namespace, agents: int) -> Crowd:
+    for name in _OPEN_LOOP_ONLY:
+        if getattr(flags, name) is not None:
+            raise ConfigError(f"{_flag(name)} does not go with --agents. Their pace is set by --think-scale.")
+    duration_s = flags.duration_secs or Crowd.duration_s
+    warm_up_s = getattr(flags, "warm_up_secs", None)
+    if warm_up_s is not None and warm_up_s >= duration_s:
+        raise ConfigError(f"--warm-up-secs: the run lasts only {duration_s:g} s. See --duration-secs.")
+    seed = flags.seed or 0
+    return Crowd(
+        sessions=_sessions(flags) if flags.trace else coding_sessions(Random(seed)),
+        agents=agents,
+        warm_up_s=WARM_UP_SHARE * duration_s if warm_up_s is None else warm_up_s,
+        session_ids=not flags.no_session_ids,
+        seed=seed,
+        **{field: value for name, field in _FIELDS.items() if (value := getattr(flags, name)) is not None},
+    )
+
+
+def warn_of_free_attention(scenario: Scenario, crowd: Crowd) -> None:
+    has_long = any(turn.row.prompt_tokens > LONG_PROMPT_TOKENS for own in crowd.sessions for turn in own)
+    if has_long and not all(profile.attention_s for profile in scenario.profiles):
+        print(
+            "Warning: the profile has no `attention_s`, so long histories are read faster than on a real "
+            "engine, and the fleet seems to carry too many agents.",
+            file=sys.stderr,
+        )
+
+
+def describe_sessions(flags: Namespace) -> str:
+    """To follow a report's setting."""
+    return "" if flags.trace else " The sessions are generated."
+
+
+def report(
+    flags: Namespace, runs: list[CrowdRun], setting: str, curves: list[list[CrowdSummary]], **more_json: Any
+) -> None:
+    """`curves` hold each run's figures with other numbers of agents, if it was repeated."""
+    first, *others = summaries = [run.summary for run in runs]
+    setting += describe_sessions(flags)
+    if flags.json:
+        traffic.print_json(structs.asdict(first) | more_json | ({"compared": others} if others else {}))
+    else:
+        print_crowd_table(summaries, setting)
+        for resized in zip(*curves, strict=True):
+            print_crowd_table(list(resized), "")
+    if flags.html is not None:
+        from tidegate.sim.reports.crowd_page import render_crowd_page  # matplotlib is an extra
+
+        traffic.write_output(flags.html, render_crowd_page(runs, setting, curves))
+
+
+def _sessions(flags: Namespace) -> tuple[RecordedSession, ...]:
+    sessions, left_out = read_sessions(flags.trace, flags.max_requests)
+    if left_out:
+        print(f"Warning: left out {counted(left_out, 'request')} without a session.", file=sys.stderr)
+    return sessions
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,104 @@
+"""The figures of a crowd's run. `--json` prints them as they are named here."""
+
+from collections import Counter
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tidegate.config.serve import ServeConfig
+from tidegate.core.types.outcomes import Outcome
+from tidegate.sim.agents.agent import PlayedTurn
+from tidegate.sim.agents.crowd import Crowd
+from tidegate.sim.reports.summary import Spread, cached_share, count_endings, spread_ms
+from tidegate.sim.results import is_in_time
+
+
+class CrowdSummary(Struct, kw_only=True):
+    name: str
+    agents: int
+    seconds: float  # after the warm-up, which every figure leaves out
+    turns: int  # that were answered
+    turns_min: float
+    good_turns_min: float
+    slowest_tenth_turns_min: float  # for each of those agents
+    in_time: float | None
+    cached: float | None  # the share of answered prompts' tokens
+    longest_wait_s: float | None
+    wait_ms: Spread | None
+    tpot_ms: Spread | None
+    refusals: int
+    failures: int
+    errors_shown: int
+    rejected_turns: int
+    setbacks: dict[str, int]  # the refusals, failures and rejections, by reason
+
+
+class CrowdRun(NamedTuple):
+    summary: CrowdSummary
+    answered_s: list[float]  # when each turn of the whole run was, in order
+    waits_s: list[float]
+    agent_turns_min: list[float]  # slowest first
+
+
+def summarize_crowd(name: str, crowd: Crowd, config: ServeConfig, turns: list[PlayedTurn]) -> CrowdRun:
+    """Turns that are open at the end count with what they have waited, so that starving cannot hide."""
+    seconds = crowd.duration_s - crowd.warm_up_s
+    minutes = seconds / 60
+    scored = [turn for turn in turns if _is_open(turn) or turn.end_s >= crowd.warm_up_s]
+    answered = [turn for turn in scored if turn.is_answered]
+    rejected = [turn.last for turn in scored if turn.is_rejected]
+    late = sum(turn.is_rejected or _is_late(turn, crowd, config) for turn in scored)
+    good = sum(not _is_late(turn, crowd, config) for turn in answered)
+    waits_s = [_wait_s(turn, crowd) for turn in scored if not turn.is_rejected]
+    setbacks = [attempt for turn in scored for attempt in turn.setbacks]
+    refusals = sum(attempt.outcome is Outcome.REFUSED for attempt in setbacks)
+    by_agent = Counter(turn.agent for turn in answered)
+    agent_turns_min = sorted(by_agent[agent] / minutes for agent in range(crowd.agents))
+    summary = CrowdSummary(
+        name=name,
+        agents=crowd.agents,
+        seconds=round(seconds, 3),
+        turns=len(answered),
+        turns_min=round(len(answered) / minutes, 2),
+        good_turns_min=round(good / minutes, 2),
+        slowest_tenth_turns_min=round(fmean(agent_turns_min[: max(1, crowd.agents // 10)]), 2),
+        in_time=round(good / (good + late), 4) if good + late else None,
+        cached=cached_share([turn.last for turn in answered]),
+        longest_wait_s=round(max(waits_s), 3) if waits_s else None,
+        wait_ms=spread_ms(waits_s),
+        tpot_ms=spread_ms(turn.last.tpot_s for turn in answered),
+        refusals=refusals,
+        failures=len(setbacks) - refusals,
+        errors_shown=sum(turn.errors_shown for turn in scored),
+        rejected_turns=len(rejected),
+        setbacks=count_endings(setbacks + rejected),
+    )
+    return CrowdRun(
+        summary, sorted(turn.end_s for turn in turns if turn.is_answered), waits_s, agent_turns_min
+    )
+
+
+def _is_open(turn: PlayedTurn) -> bool:
+    return not (turn.is_answered or turn.is_rejected)
+
+
+def _took_s(turn: PlayedTurn, crowd: Crowd) -> float:
+    return (crowd.duration_s if _is_open(turn) else turn.end_s) - turn.asked_s
+
+
+def _wait_s(turn: PlayedTurn, crowd: Crowd) -> float:
+    """From its first attempt to its first token, or to its whole answer if it does not stream."""
+    last = turn.last
+    # A client hangs up after a token only when the run ends. Any other broken answer is waited for again.
+    if last.first_token_s is None or last.outcome not in (Outcome.COMPLETED, Outcome.CANCELLED):
+        return _took_s(turn, crowd)
+    return last.row.arrival_s + last.first_token_s - turn.asked_s
+
+
+def _is_late(turn: PlayedTurn, crowd: Crowd, config: ServeConfig) -> bool:
+    """An open turn is late if it would be so even with its whole answer now."""
+    row = turn.last.row
+    tokens = turn.last.output_tokens if turn.is_answered else row.output_tokens
+    first_token_s = _wait_s(turn, crowd) if row.stream else None
+    return turn.errors_shown > 0 or not is_in_time(row, config, tokens, first_token_s, _took_s(turn, crowd))

@@ -1,0 +1,49 @@
+"""The lines of a crowd's table, for the terminal and the page."""
+
+from collections.abc import Callable
+
+from tidegate.sim.reports.crowd_summary import CrowdSummary
+from tidegate.sim.reports.terminal import Line, percent, print_sections, spread_cell
+
+
+def crowd_sections(summaries: list[CrowdSummary]) -> list[list[Line]]:
+    def line(label: str, cell: Callable[[CrowdSummary], str]) -> Line:
+        return label, [cell(summary) for summary in summaries]
+
+    reasons = sorted({name for summary in summaries for name in summary.setbacks})
+    return [
+        [
+            line("Turns a minute", lambda s: f"{s.turns_min:,.1f}"),
+            line("Turns in time a minute", lambda s: f"{s.good_turns_min:,.1f}"),
+            line("In time", lambda s: percent(s.in_time)),
+            line("Prompt tokens cached", lambda s: percent(s.cached)),
+            line("Slowest tenth, turns a minute each", lambda s: f"{s.slowest_tenth_turns_min:,.2f}"),
+        ],
+        [
+            line(
+                "Longest wait, s", lambda s: "-" if s.longest_wait_s is None else f"{s.longest_wait_s:,.1f}"
+            ),
+            line("Wait ms, p50 / p99", lambda s: spread_cell(s.wait_ms)),
+            line("TPOT ms, p50 / p99", lambda s: spread_cell(s.tpot_ms)),
+        ],
+        [
+            line("Errors shown", lambda s: f"{s.errors_shown:,}"),
+            line("Attempts refused", lambda s: f"{s.refusals:,}"),
+            line("Attempts failed", lambda s: f"{s.failures:,}"),
+            line("Turns rejected as invalid", lambda s: f"{s.rejected_turns:,}"),
+            *((name, [f"{s.setbacks.get(name, 0):,}" for s in summaries]) for name in reasons),
+        ],
+    ]
+
+
+def played(summary: CrowdSummary) -> str:
+    return f"{counted(summary.agents, 'agent')}, over {summary.seconds:,g} s after the warm-up"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def print_crowd_table(summaries: list[CrowdSummary], setting: str) -> None:
+    names = [summary.name for summary in summaries]
+    print_sections(f"{setting}\n{played(summaries[0])}.", names, crowd_sections(summaries))
