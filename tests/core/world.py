@@ -8,6 +8,8 @@ from tidegate.core.audit import check_books
 from tidegate.core.decisions import Start
 from tidegate.core.dispatcher import Dispatcher
 from tidegate.core.engines.state import EngineState
+from tidegate.core.placement.gate import Gate
+from tidegate.core.placement.shared_limits import SharedLimits
 from tidegate.core.settings import Settings, TrafficClass
 from tidegate.core.types.outcomes import Outcome
 from tidegate.core.types.reports import EngineInfo, LoadReport, ModelCard
@@ -77,6 +79,22 @@ class World:
 
     def running(self, *engines):
         return [self.sent[flight.ticket] for engine in engines or self.engines for flight in engine.flights]
+
+    def hold(self, request, engine=None):
+        """The cap or hold that keeps a waiter from an engine, by default the first. `None` once it runs."""
+        if request.flight is not None:
+            return None
+        assert request.stage is WAITING, request.refusal
+        core, engine = self.dispatcher, engine or self.engines[0]
+        (pool,) = core.directory.pools_of(engine)
+        cause = Gate(core.settings, core.prefixes, SharedLimits()).check(
+            pool, engine, request.ticket, self.now
+        )
+        assert cause is not None, "it waits, though the engine would take it"
+        return cause
+
+    def first_waiter(self, requests):
+        return next(request for request in requests if request.stage is WAITING)
 
     def serve_all(self):
         """Finish whatever runs until nothing does, and return everything in the order that it started."""

@@ -71,7 +71,7 @@ def test_rivals_meet_the_same_traffic_and_targets(tidegate, write_trace, tmp_pat
 
 def test_tenants_share_by_their_configured_weights(tidegate, write_trace, tmp_path):
     (config := tmp_path / "c.yaml").write_text("queue_timeout_secs: 0.5\ntenants: {a: {weight: 3}}")
-    trace = write_trace(1000, 8, output=2, tenant=lambda i: "ab"[i % 2])
+    trace = write_trace(8000, 8, output=2, tenant=lambda i: "ab"[i % 2])
     tenants = tidegate("simulate", trace, "--config", config, "--json").json["tenants"]
     assert tenants["a"]["good_tokens_s"] / tenants["b"]["good_tokens_s"] == pytest.approx(3, rel=0.2)
 

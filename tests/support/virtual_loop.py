@@ -1,6 +1,7 @@
 """Stands in for an event loop and its clock. Nothing runs, and no time passes, until a test says so."""
 
 from collections import deque
+from functools import partial
 
 
 class Timer:
@@ -27,8 +28,8 @@ class VirtualLoop:
     def call_soon(self, action):
         self._due.append(action)
 
-    def call_later(self, delay_s, action):
-        return Timer(self.timers, self.now + delay_s, action)
+    def call_later(self, delay_s, action, *args):
+        return Timer(self.timers, self.now + delay_s, partial(action, *args))
 
     def run(self):
         """Run what is due now, and whatever that makes due."""

@@ -26,14 +26,15 @@ def check_books(dispatcher: Dispatcher, unsubmitted: int = 0) -> None:
     in_lanes = sum(totals.requests for lanes in queue.backlogged.values() for totals in lanes.levels.values())
     _require(in_lanes == len(waiters), "every waiter stands in a lane")
     for engine in dispatcher.directory.engines.values():
+        workload = engine.pacer.workload
         tickets = [flight.ticket for flight in engine.flights]
         _require(all(ticket.stage is RUNNING for ticket in tickets), "only running requests hold a slot")
         _require(engine.sequences == sum(ticket.sequences for ticket in tickets), "sequences are counted")
         _require(
-            engine.prompt_tokens == sum(ticket.prompt_tokens for ticket in tickets), "tokens are counted"
+            workload.prompt_tokens == sum(ticket.prompt_tokens for ticket in tickets), "tokens are counted"
         )
-        _require(engine.prefill.pending.keys() <= engine.flights.keys(), "pending prompts are in flight")
-        _require(engine.decode.streams <= engine.flights.keys(), "watched streams are in flight")
+        _require(workload.notes.keys() == engine.flights.keys(), "pacing keeps notes on flights alone")
+        _require(workload.unstarted.keys() <= engine.flights.keys(), "unstarted streams are in flight")
         caps = [pool.limits.max_inflight_requests for pool in dispatcher.directory.pools_of(engine)]
         if (
             caps

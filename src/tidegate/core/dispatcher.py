@@ -18,9 +18,11 @@ from tidegate.core.placement.shared_limits import SharedLimits
 from tidegate.core.queue import deadlines
 from tidegate.core.queue.quotas import CONCURRENCY_RETRY_S, Quotas
 from tidegate.core.queue.waiting import WaitingQueue
+from tidegate.core.receipts import make_receipt
 from tidegate.core.settings import Settings
 from tidegate.core.types.order import Order
 from tidegate.core.types.outcomes import COMPLETED, Outcome, Reason, Refusal, Usage
+from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.reports import EngineInfo, LoadReport
 from tidegate.core.types.request import Arrival, Size
 from tidegate.core.types.ticket import DONE, NEW, RUNNING, WAITING, Ticket
@@ -28,6 +30,7 @@ from tidegate.core.types.ticket import DONE, NEW, RUNNING, WAITING, Ticket
 TICK_S = 0.025  # how often `tick` is due while anything waits
 _CAPS = {reason.value: reason for reason in Reason if reason.startswith("max_")}
 _NO_PLACE = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT)
+_FOR_LOAD = frozenset((*_NO_PLACE, Reason.DISPLACED, Reason.DEADLINE))
 
 
 class Dispatcher:
@@ -55,8 +58,7 @@ class Dispatcher:
         model = self.directory.models[arrival.model]
         if arrival.batch:
             arrival = structs.replace(arrival, ttft_target_s=None, tpot_target_s=None)
-        else:
-            model.base.last_interactive_s = arrival.time_s
+        model.base.traffic.on_arrival(arrival)
         rank = self._order.rank(arrival.priority, arrival.time_s, arrival.id)
         due_s = arrival.time_s + (arrival.ttft_target_s or math.inf)
         return Ticket(arrival, model, rank, (arrival.batch, rank[0]), arrival.sequences, due_s)
@@ -93,9 +95,11 @@ class Dispatcher:
         if (target_s := ticket.arrival.ttft_target_s) is not None:
             holder = self.prefixes.holder(ticket)
             cached_tokens = self.prefixes.cached_tokens(holder, ticket) if holder else 0
-            deadlines.set_deadline(ticket, target_s, ticket.prompt_tokens - cached_tokens)
-            too_late = self.queue.waits_too_long(ticket, route)
+            deadlines.set_deadline(
+                ticket, target_s, ticket.prompt_tokens - cached_tokens, route.quickest_pacer()
+            )
             self.queue.on_offer(ticket, route)
+            too_late = self.queue.waits_too_long(ticket, route)
         return self._admit(ticket, route, too_late, now)
 
     def finish(
@@ -108,6 +112,8 @@ class Dispatcher:
         return self._serve_waiters(now) if was_running else ()
 
     def refuse_over_quota(self, ticket: Ticket, now: float) -> Decisions:
+        if ticket.stage is not NEW:  # its client left while it was parked
+            return ()
         return [self._refuse(ticket, None, Reason.TENANT_CONCURRENCY, now, CONCURRENCY_RETRY_S)]
 
     # An attempt's events.
@@ -119,25 +125,20 @@ class Dispatcher:
 
     def on_tokens(self, flight: Flight, tokens: int, now: float) -> Decisions:
         """A stream has given so many tokens."""
-        flight.output_tokens += tokens
-        engine = flight.engine
+        flight.events += tokens
         if flight.first_token_s is not None:
-            engine.decode.on_tokens(flight, tokens, engine.sequences - len(engine.prefill.pending), now)
             return ()
-        flight.first_token_s, flight.ticket.answer_begun = now, True
-        engine.prefill.on_output(flight, now)
-        engine.decode.on_first_token(flight, self.settings.pacing, now)
-        if engine.breaker.open_until_s is not None:
-            engine.breaker.on_success()
-        return self._wake(engine, now)
+        flight.ticket.answer_begun = True
+        flight.engine.on_first_token(flight, now)
+        return self._wake(flight.engine, now)
 
     def on_slow_reader(self, flight: Flight, now: float) -> Decisions:
-        """From here on, the stream's gaps say nothing about its engine."""
-        flight.engine.decode.forget(flight, now)
+        flight.has_slow_reader = True
         return ()
 
     def on_prefill_done(self, flight: Flight, now: float) -> Decisions:
-        flight.engine.end(flight, True, now)
+        flight.engine.on_first_token(flight, now)
+        flight.engine.end(flight, True, None, now)
         return self._wake(flight.engine, now)
 
     def may_retry(self, flight: Flight, busy: bool) -> bool:
@@ -152,7 +153,7 @@ class Dispatcher:
             self._blame(flight.engine, now)
             ticket.failures += 1
             ticket.failed_engine = flight.engine.name
-        self._release_flights(ticket, False, now)
+        self._release_flights(ticket, False, None, now)
         self.queue.settle(ticket, 0)
         ticket.stage = NEW
         route = self.directory.route(ticket)
@@ -169,14 +170,14 @@ class Dispatcher:
 
     def remove_engine(self, engine: EngineState, now: float) -> Decisions:
         """Its running requests go on, and end as they would have."""
-        self.queue.forget(self.directory.remove(engine))
+        self.directory.remove(engine)
         self.prefixes.forget(engine)
         return ()
 
     def on_info(self, engine: EngineState, info: EngineInfo, now: float) -> Decisions:
         if info == engine.info:
             return ()
-        engine.info = info
+        engine.set_info(info)
         self.directory.learn_models(engine)
         return self._regroup(engine, now)
 
@@ -186,7 +187,8 @@ class Dispatcher:
         engine.healthy = healthy
         if healthy:
             engine.breaker.on_success()
-        else:
+        else:  # whatever answers there next may be another engine
+            engine.pacer.forget()
             self.prefixes.forget(engine)
         return self._regroup(engine, now)
 
@@ -262,6 +264,7 @@ class Dispatcher:
         if (start := self._try_start(ticket, route, places.fits(ticket), now)) is not None:
             return [start]
         if too_late:
+            self.queue.on_early_refusal(ticket, route)
             return [self._refuse(ticket, route, Reason.DEADLINE, now)]
         displaced, timeout_s = self.queue.make_room(ticket, now), places.bounds.timeout_s
         if displaced is None and not (timeout_s := self._shared.grant_wait_s(ticket, route)):
@@ -304,29 +307,31 @@ class Dispatcher:
         placement = self.placer.place(route, ticket, may_wait, now)
         if placement is None:
             return None
-        engine, prefill_engine = placement.engine, placement.prefill_engine
-        reader = prefill_engine or engine
+        engine, reader = placement.engine, placement.prefill_engine or placement.engine
         cached_tokens = self.prefixes.cached_tokens(reader, ticket)
-        uncached_tokens = ticket.prompt_tokens - cached_tokens
         if self.queue.backlogged:
-            self.queue.on_start(
-                ticket, route, ticket.cost_tokens - ticket.prompt_tokens + uncached_tokens, now
-            )
+            self.queue.on_start(ticket, route, ticket.cost_tokens - cached_tokens, now)
         if ticket.stage is WAITING:
             self.queue.remove(ticket, now)
+        ticket.model.traffic.on_start(ticket.cost_tokens, ticket.patience_s, now)
         self.prefixes.on_dispatch(reader, ticket.size.blocks, ticket.block_tokens)
-        flight = engine.start(ticket, 0 if prefill_engine else uncached_tokens, now)
-        prefill_flight = prefill_engine.start(ticket, uncached_tokens, now) if prefill_engine else None
+        flight = reader.start(ticket, ticket.prompt_tokens - cached_tokens, now)
+        prefill_flight = None
+        if reader is not engine:
+            prefill_flight, flight = flight, engine.start(ticket, 0, now)
         ticket.stage, ticket.placement_reason = RUNNING, placement.reason
         ticket.reserved_engine, ticket.promoted = None, False
         start = self.running[ticket] = Start(ticket, flight, prefill_flight, self.settings.timeouts)
         return start
 
-    def _release_flights(self, ticket: Ticket, answered: bool, now: float) -> None:
+    def _release_flights(self, ticket: Ticket, answered: bool, usage: Usage | None, now: float) -> None:
         start = self.running.pop(ticket)
+        reading = start.prefill_flight or start.flight
+        if not answered and reading.first_token_s is None:
+            self.prefixes.on_unread(reading.engine, ticket, reading.prompt_tokens - reading.uncached_tokens)
         for flight in (start.flight, start.prefill_flight):
             if flight is not None and flight in flight.engine.flights:
-                flight.engine.end(flight, answered, now)
+                flight.engine.end(flight, answered, usage if flight is start.flight else None, now)
                 self.directory.reopen(flight.engine)
 
     def _blame(self, engine: EngineState, now: float) -> None:
@@ -357,26 +362,36 @@ class Dispatcher:
         refusal: Refusal | None = None,
     ) -> None:
         """Every ending passes here, once: it frees the place or the slot, and settles the charges."""
+        assert ticket.stage is not DONE
         start = self.running.get(ticket)
-        receipt = ticket.receipt = ticket.make_receipt(
-            start.flight if start else None, outcome, refusal, usage, now
-        )
+        flight = start.flight if start else None
+        receipt = ticket.receipt = make_receipt(ticket, flight, outcome, refusal, usage, now)
         used_tokens = 0
         if ticket.stage is WAITING:
             self.queue.remove(ticket, now)
         elif start is not None:
-            flight = start.flight
-            output_tokens = flight.output_tokens = receipt.output_tokens
-            if usage is not None:
-                ticket.model.calibrate(ticket.size, usage.prompt_tokens)
-            if outcome is COMPLETED or outcome is Outcome.CANCELLED or output_tokens:
-                used_tokens = receipt.prompt_tokens + output_tokens
-            self.queue.settle(ticket, (start.prefill_flight or flight).uncached_tokens + output_tokens)
-            self._release_flights(ticket, outcome is COMPLETED, now)
-            if outcome is COMPLETED:
-                ticket.model.on_answer(output_tokens, ticket.sequences, flight.engine.prefill.token_s)
+            if outcome is COMPLETED or outcome is Outcome.CANCELLED or receipt.output_tokens:
+                used_tokens = receipt.prompt_tokens + receipt.output_tokens
+            reading = start.prefill_flight or start.flight
+            self.queue.settle(ticket, reading.uncached_tokens + receipt.output_tokens)
+            self._release_flights(ticket, outcome is COMPLETED, usage, now)
+        _learn_from(ticket, receipt, usage, now)
         if culprit is not None:
             self._blame(culprit.engine, now)
         ticket.stage, ticket.reserved_engine = DONE, None
         self.quotas.settle(ticket, used_tokens)
         self.ended[outcome] += 1
+
+
+def _learn_from(ticket: Ticket, receipt: Receipt, usage: Usage | None, now: float) -> None:
+    model, arrival, refusal = ticket.model, ticket.arrival, receipt.refusal
+    if usage is not None:
+        model.calibrate(ticket.size, usage.prompt_tokens)
+    is_lost = refusal is not None and refusal.reason in _FOR_LOAD
+    if receipt.outcome is COMPLETED:
+        is_lost = ticket.expires_s < math.inf and not receipt.in_time  # it had waited
+        if receipt.output_tokens:
+            model.traffic.lengths.add(receipt.output_tokens // ticket.sequences)
+    # A target that a header has tightened says nothing about our capacity.
+    if is_lost and not (arrival.least_ttft_s or arrival.least_tpot_s):
+        model.traffic.on_loss(ticket.patience_s, now)

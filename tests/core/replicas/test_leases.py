@@ -1,18 +1,21 @@
 """The replicas' logic in virtual time."""
 
 import math
+from itertools import count
 from random import Random
 
 import pytest
 
 from tests.core.replicas.world import ANYONE, World
 from tidegate.core.engines.caps import AdmissionLimits
+from tidegate.core.pacing.costs import Span, Timing
+from tidegate.core.placement.holds import Hold
 from tidegate.core.replicas.leases import LEASE_S, POST_LIFE_S, divide
 from tidegate.core.replicas.posts import Claim, Demand
 from tidegate.core.settings import Bucket, Group, Settings, TrafficClass
 from tidegate.core.types.outcomes import Outcome, Reason
 from tidegate.core.types.request import Tenant
-from tidegate.core.types.ticket import DONE, RUNNING, WAITING
+from tidegate.core.types.ticket import DONE, NEW, RUNNING, WAITING
 
 SHORT, LONG = 10, 1000  # prompt tokens
 
@@ -184,8 +187,40 @@ def test_placement_sees_a_peers_load_and_prefixes():
 def test_pacing_waits_for_a_peers_prefill():
     world = World(Settings())
     first, second = world.nodes
+    (engine,) = second.core.directory.engines.values()
+    for own_tokens, other_tokens in ((10, 0), (5000, 0), (10, 5000), (2000, 8000)) * 2:
+        took_s = 0.02 + (own_tokens + other_tokens) * 1e-4  # prompts have been seen to stall each other
+        engine.pacer.costs.learn(Timing(Span(1, own_tokens, other_tokens, 1), took_s))
     second.ask(60)
     first.core.on_tokens = lambda *_: None  # its prompt is never done
     first.ask(60, prompt_tokens=50_000)
     world.run(0.1)
     assert second.ask().stage is WAITING
+    assert [route.held_by() for route in second.core.queue.backlogged] == [(Hold.PREFILL,)]
+
+
+@pytest.mark.parametrize("is_at_its_cap", [False, True], ids=["to_be_granted", "to_be_refused"])
+@pytest.mark.parametrize("answers_before", range(3))
+def test_a_parked_request_whose_client_leaves_between_a_post_and_its_answer_ends_once(
+    is_at_its_cap, answers_before
+):
+    tenant = Tenant(name="capped", max_concurrent_requests=1)
+    world = World(Settings(), tenants=[tenant])
+    nodes = sorted(world.nodes, key=lambda node: node.replica._tenants["capped"].has_room(world.now))
+    node, core = nodes[0], nodes[0].core
+    if is_at_its_cap:
+        nodes[1].ask(60, tenant)
+        world.run(0.5)
+    request, on_posts, answers = node.ask(60, tenant), node.replica.on_posts, count()
+    assert request.stage is NEW
+
+    def leave_first(*answer):
+        if next(answers) == answers_before:
+            core.finish(request.ticket, Outcome.CANCELLED, None, None, world.now)
+        return on_posts(*answer)
+
+    node.replica.on_posts = leave_first
+    world.run(1.0)
+    assert core.arrived == core.ended.total() == 1 and not core.running
+    assert request.outcome is Outcome.CANCELLED or answers_before
+    assert core.quotas.by_tenant["capped"].requests == 0

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+from itertools import product
 
 import pytest
 
@@ -10,9 +11,10 @@ from tests.core.world import slots
 from tests.gateway.relay.world import World
 from tests.support.mock_engine_answers import DONE, event
 from tidegate.core.settings import Bucket, Group, Timeouts
-from tidegate.gateway.relay import attempt
+from tidegate.gateway.relay import attempt, keep_alive
 from tidegate.gateway.relay.attempt import OPENING_HELD_S, Attempt
 from tidegate.gateway.relay.exchange import Exchange, State
+from tidegate.gateway.relay.outgoing import Outgoing
 from tidegate.gateway.relay.pairs import PrefillAttempt
 from tidegate.wire.errors import ApiError
 
@@ -23,6 +25,7 @@ HANDOVER = {"choices": [], "kv_transfer_params": {"remote_port": 7}}
 TIMEOUTS = Timeouts(first_token_s=100.0, whole_answer_s=1000.0, idle_s=10.0)
 TWO = ("plain", "plain")
 LIVE_STATES = [state for state in State if state is not State.ENDED]
+STATES_WITH_A_HEAD = (State.KEPT_ALIVE, State.RELAYING)
 
 
 def error(status):
@@ -54,6 +57,7 @@ def make_world(monkeypatch):
     def make(roles=("plain",), dialect="vllm", **settings):
         world = World(roles, dialect, **slots(1, timeout_s=None, timeouts=TIMEOUTS, **settings))
         monkeypatch.setattr(attempt, "monotonic", world.loop.time)
+        monkeypatch.setattr(keep_alive, "monotonic", world.loop.time)
         monkeypatch.setattr(asyncio, "get_running_loop", lambda: world.loop)
         return world
 
@@ -72,10 +76,14 @@ def make_pairs(make_world):
 def client_in(world, state):
     """One that is WAITING has been given a slot, and has yet to hear of it."""
     client = world.connect()
+    if state is State.KEPT_ALIVE:
+        world.keep_alive(1.0)
     if state is not State.MEASURING:
         world.submit(client)
     if state in (State.CALLING, State.RELAYING):
         world.loop.run()
+    if state is State.KEPT_ALIVE:
+        world.loop.advance(1.5)
     if state is State.RELAYING:
         world.calls[-1].begin().write(TOKEN)
     assert client.exchange.state is state
@@ -158,7 +166,7 @@ def test_the_gateways_own_error_ends_a_request_in_any_state(make_world, state):
     client = client_in(world, state)
     client.exchange.on_error(ApiError(500, "Ours."))
     assert (client.status, last_error(client)["message"]) == (
-        200 if state is State.RELAYING else 500,
+        200 if state in STATES_WITH_A_HEAD else 500,
         "Ours.",
     )
     assert world.outcomes() == ["failed"] and all(call.is_closed for call in world.calls)
@@ -263,7 +271,7 @@ def test_a_client_that_leaves_in_any_state_frees_everything(make_world, state):
     world.submit(client)  # its prompt may have been with the tokenizer
     assert (client.exchange.state, world.outcomes()) == (State.ENDED, ["cancelled"])
     assert world.calls == calls and all(call.is_closed for call in calls)
-    assert world.ended[0].status == (200 if state is State.RELAYING else 0)
+    assert world.ended[0].status == (200 if state in STATES_WITH_A_HEAD else 0)
 
 
 def test_a_waiter_that_leaves_is_never_sent(make_world):
@@ -392,3 +400,38 @@ def test_a_pair_whose_engine_is_removed_before_its_call_is_placed_again(make_pai
     stream_whole(world.calls[-1])
     assert removed not in [call.worker for call in world.calls] and not removed.engine.flights
     assert (client.status, world.outcomes()) == (200, ["completed"])
+
+
+def test_a_prefill_is_not_lost_if_its_decode_engine_is_removed_while_it_runs(make_pairs):
+    world = make_pairs("vllm", pairs=2)
+    client = world.send()
+    (removed,) = [w for w in world.workers.values() if w.engine.flights and w.engine.role == "decode"]
+    world.remove(removed)
+    world.calls[0].answer(HANDOVER)
+    _, decode = world.calls
+    assert decode.worker is removed and decode.json["kv_transfer_params"] == {"remote_port": 7}
+    stream_whole(decode)
+    assert (client.status, world.outcomes()) == (200, ["completed"]) and not removed.engine.flights
+
+
+@pytest.mark.parametrize(
+    ("dialect", "role"), [("vllm", "plain"), *product(["vllm", "sglang"], ["prefill", "decode"])]
+)
+def test_an_exception_while_an_attempt_starts_ends_the_request_with_a_500(
+    make_world, make_pairs, monkeypatch, caplog, dialect, role
+):
+    world, message_for = make_world() if role == "plain" else make_pairs(dialect), Outgoing.message_for
+
+    def broken_for_one_role(request, worker, changes):
+        if worker.engine.role == role:
+            raise RuntimeError("a bug")
+        return message_for(request, worker, changes)
+
+    monkeypatch.setattr(Outgoing, "message_for", broken_for_one_role)
+    client = world.send()
+    if (dialect, role) == ("vllm", "decode"):
+        world.calls.pop().answer(HANDOVER)
+    assert (client.status, world.outcomes()) == (500, ["failed"])
+    assert "a bug" in caplog.text and b"a bug" not in client.body
+    assert all(call.is_closed for call in world.calls)
+    assert not any(worker.engine.breaker.busy_until_s for worker in world.workers.values())

@@ -124,6 +124,9 @@ class World:
         self.driver.tell(self.core.remove_engine, worker.engine)
         del self.workers[worker.url]
 
+    def keep_alive(self, silence_s):
+        self._relay.keep_alive_s = silence_s
+
     def connect(self, stream=True):
         """A client whose request is yet to be measured."""
         body, path, client = json.dumps(chat_body(stream=stream)).encode(), CHAT.encode(), Client()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -22,10 +23,12 @@ class EngineMetrics(Struct, frozen=True):
     inflight_requests: int = 0
 
     @classmethod
-    def observe(cls, engine: EngineState, snapshot: Snapshot | None) -> EngineMetrics:
+    def observe(
+        cls, engine: EngineState, snapshot: Snapshot | None, now: float | None = None
+    ) -> EngineMetrics:
         """The engine's last fresh report, corrected by what started and ended since."""
         inflight = len(engine.flights)
-        own_pending = engine.prefill.pending_prompt_tokens
+        own_pending = engine.pacer.pending_prompt_tokens(math.inf if now is None else now)
         pending = own_pending if engine.info.own_prefill_count else None
         if snapshot is None:
             return cls(None, None, None, pending, inflight)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Reversible
 from itertools import takewhile
 
-from tidegate.core.pacing.prefill_pace import PrefillPace
 from tidegate.core.types.reports import LoadReport
 from tidegate.core.types.work import Work
 
@@ -19,7 +18,7 @@ class Snapshot:
         previous: Snapshot | None,
         in_flight: Reversible[Work],
         prompt_tokens: int,
-        prefill: PrefillPace,
+        pending_tokens: int,
         asked_s: float,
         received_s: float,
     ) -> None:
@@ -35,21 +34,19 @@ class Snapshot:
         self._freed_tokens = 0.0
         seen_tokens = prompt_tokens - self._added_tokens
         # Prompts that share blocks free less than their length.
-        self._private_share = min(1.0, (report.kv_tokens or 0) / max(seen_tokens, 1))
-        self._seen_pending_tokens = prefill.pending_prompt_tokens - sum(
-            work.uncached_tokens for work in unseen if work in prefill.pending
-        )
+        self.private_share = min(1.0, (report.kv_tokens or 0) / max(seen_tokens, 1))
+        self._seen_pending_tokens = max(0, pending_tokens - sum(work.uncached_tokens for work in unseen))
 
-    def on_start(self, work: Work) -> None:
-        self.added_sequences += work.sequences
-        self._added_tokens += work.prompt_tokens
+    def on_start(self, sequences: int, prompt_tokens: int) -> None:
+        self.added_sequences += sequences
+        self._added_tokens += prompt_tokens
 
-    def on_end(self, work: Work) -> None:
+    def on_end(self, work: Work, output_tokens: int) -> None:
         self.added_sequences -= work.sequences
         if work.started_s >= self.asked_s:
             self._added_tokens -= work.prompt_tokens
         else:
-            self._freed_tokens += work.prompt_tokens * self._private_share + work.output_tokens
+            self._freed_tokens += work.prompt_tokens * self.private_share + output_tokens
 
     def sequences(self, own_sequences: int) -> tuple[int | None, int | None]:
         """Running and waiting. Together they are never fewer than we have in work."""

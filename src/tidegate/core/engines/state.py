@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tidegate.core.engines.breaker import Breaker
 from tidegate.core.engines.load import Snapshot
-from tidegate.core.pacing.decode_pace import DecodePace
-from tidegate.core.pacing.prefill_pace import PrefillPace
+from tidegate.core.pacing.pacer import Pacer
+from tidegate.core.types.outcomes import Usage
 from tidegate.core.types.reports import EngineInfo, LoadReport, Role
 from tidegate.core.types.ticket import Ticket
 from tidegate.core.types.work import Work
@@ -14,7 +14,6 @@ from tidegate.core.types.work import Work
 class Flight(Work, kw_only=True):
     """The core's record of one attempt: the work of one of our requests on one engine."""
 
-    ticket: Ticket
     engine: EngineState
 
 
@@ -34,10 +33,8 @@ class EngineState:
         self.draining = False
         self.last_snapshot: Snapshot | None = None
         self.flights: dict[Flight, None] = {}  # our own, in the order of dispatch
-        self.sequences = 0  # other replicas' too
-        self.prompt_tokens = 0  # other replicas' too
-        self.prefill = PrefillPace()
-        self.decode = DecodePace()
+        self.targeted_flights = 0  # those with a gap target
+        self.pacer = Pacer()
         self.breaker = Breaker()
         self.reserved_for: Ticket | None = None  # the waiter for which it is making room
 
@@ -48,60 +45,62 @@ class EngineState:
     def ready(self) -> bool:
         return self.healthy and self.probed and bool(self.info.models) and not self.draining
 
+    @property
+    def sequences(self) -> int:
+        """Other replicas' too."""
+        return self.pacer.workload.sequences
+
     def snapshot(self, now: float, stale_after_s: float) -> Snapshot | None:
         """The latest report, while it is fresh."""
         snapshot = self.last_snapshot
         return snapshot if snapshot is not None and now - snapshot.received_s <= stale_after_s else None
 
+    def set_info(self, info: EngineInfo) -> None:
+        if self.info.models and info.identity != self.info.identity:
+            self.pacer.forget()
+        self.info = info
+
     def on_report(self, report: LoadReport, asked_s: float, now: float) -> None:
-        self.prefill.advance(now)
+        pacer, pending_tokens = self.pacer, 0
+        if report.pending_prefill_tokens is not None:
+            pending_tokens = pacer.pending_prompt_tokens(now)
         snapshot = self.last_snapshot = Snapshot(
-            report, self.last_snapshot, self.flights, self.prompt_tokens, self.prefill, asked_s, now
+            report,
+            self.last_snapshot,
+            self.flights,
+            pacer.workload.prompt_tokens,
+            pending_tokens,
+            asked_s,
+            now,
         )
-        if report.waiting is not None:
-            self.prefill.on_report(snapshot.standing_queue > 0, now)
+        if report.running is not None and report.waiting is not None:
+            pacer.on_report(report.running, report.waiting, snapshot.standing_queue, now)
 
     def start(self, ticket: Ticket, uncached_tokens: int, now: float) -> Flight:
-        self.sequences += ticket.sequences
-        self.prompt_tokens += ticket.prompt_tokens
+        streams = ticket.arrival.stream and self.role != "prefill"
         flight = Flight(
-            now,
-            ticket.sequences,
-            ticket.prompt_tokens,
-            uncached_tokens,
-            ticket.arrival.stream and self.role != "prefill",
-            ticket.first_token_due_s,
-            ticket.arrival.tpot_target_s,
-            ticket.oversized,
-            self.sequences,
-            ticket=ticket,
-            engine=self,
+            ticket, now, ticket.sequences, ticket.prompt_tokens, uncached_tokens, streams, engine=self
         )
         self.flights[flight] = None
-        if self.role != "decode":
-            self.prefill.on_start(flight)
+        self.targeted_flights += ticket.arrival.tpot_target_s is not None
+        self.pacer.on_start(flight, now)
         if self.last_snapshot is not None:
-            self.last_snapshot.on_start(flight)
+            self.last_snapshot.on_start(flight.sequences, flight.prompt_tokens)
         self.breaker.on_start(flight)
         return flight
 
-    def end(self, flight: Flight, answered: bool, now: float) -> None:
+    def on_first_token(self, flight: Flight, now: float) -> None:
+        flight.first_token_s = now
+        self.pacer.on_first_token(flight, now)
+        if self.breaker.open_until_s is not None:
+            self.breaker.on_success()
+
+    def end(self, flight: Flight, answered: bool, usage: Usage | None, now: float) -> None:
         if answered:
             self.breaker.on_success()
-            self.prefill.on_output(flight, now)
-            if not flight.streams and self.role != "prefill":
-                prefill_s = self.prefill.seconds_for(flight.uncached_tokens)
-                self.decode.on_whole_answer(flight, prefill_s, self.sequences, now)
-        self.prefill.forget(flight)
-        self.decode.forget(flight, now)
+        self.pacer.on_end(flight, answered, usage, now)
         self.breaker.on_end(flight)
         if self.last_snapshot is not None:
-            self.last_snapshot.on_end(flight)
+            self.last_snapshot.on_end(flight, usage.output_tokens if usage else flight.events)
         del self.flights[flight]
-        self.sequences -= flight.sequences
-        self.prompt_tokens -= flight.prompt_tokens
-
-    def count_peers(self, sequences: int, prompt_tokens: int) -> None:
-        """Other replicas have added so much load here, or taken it away."""
-        self.sequences += sequences
-        self.prompt_tokens += prompt_tokens
+        self.targeted_flights -= flight.ticket.arrival.tpot_target_s is not None

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from tidegate.core.engines.state import EngineState
+from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.placement.buckets import context_tokens, fitting_buckets
 from tidegate.core.placement.pool import Pool
 from tidegate.core.placement.route import BucketPools, Route
@@ -19,6 +20,7 @@ class Directory:
     def __init__(self, settings: Settings) -> None:
         self.engines: dict[str, EngineState] = {}
         self.models: dict[str, Model] = {}  # a model stays listed when it loses its engines
+        self._siblings: dict[tuple[frozenset[str], Role], dict[Pacer, None]] = {}
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -56,6 +58,7 @@ class Directory:
         for card in engine.info.models:
             base = card.parent and self.models.setdefault(card.parent, Model(ModelCard(card.parent)))
             self.models.setdefault(card.name, Model(card, base or None)).card = card
+        self._find_siblings(engine)
         contexts: dict[str, set[int]] = {}
         # A pair is chosen by its decode engine's length: a tier of prefill engines alone could never serve.
         for other in (each for each in self.engines.values() if each.role != "prefill"):
@@ -73,15 +76,13 @@ class Directory:
                 pool.remove(engine)
                 self._pools_by_engine[engine].remove(pool)
 
-    def remove(self, engine: EngineState) -> list[Route]:
-        """Returns the routes that were pinned to it, and are gone with it."""
+    def remove(self, engine: EngineState) -> None:
         engine.healthy = False
         self.sort_into_pools(engine)
         self._pools_by_engine.pop(engine, None)
         del self.engines[engine.name]
         self.learn_models(engine)
-        pinned = [key for key, route in self._routes.items() if route.pinned_engine == engine.name]
-        return [self._routes.pop(key) for key in pinned]
+        self._routes = {key: each for key, each in self._routes.items() if each.pinned_engine != engine.name}
 
     def reopen(self, engine: EngineState) -> None:
         """Its load has changed, so the best waiter gets to ask it again."""
@@ -119,6 +120,15 @@ class Directory:
             for engine in filter(pool.accepts, self.engines.values()):
                 self._join(pool, engine)
         return pool
+
+    def _find_siblings(self, engine: EngineState) -> None:
+        """Engines of the same models and role share one set of their pacers."""
+        engine.pacer.siblings.pop(engine.pacer, None)
+        if engine.name in self.engines:
+            kind = (engine.info.base_models, engine.role)
+            engine.pacer.siblings = self._siblings.setdefault(kind, {})
+            engine.pacer.siblings[engine.pacer] = None
+        self._siblings = {kind: pacers for kind, pacers in self._siblings.items() if pacers}
 
     def _join(self, pool: Pool, engine: EngineState) -> None:
         pool.add(engine)

@@ -12,8 +12,6 @@ from tidegate.core.placement.shared_limits import SharedLimits
 from tidegate.core.settings import Settings
 from tidegate.core.types.ticket import WAITING, Ticket
 
-CHAT_MEMORY_S = 60.0  # batch work leaves room for chat that was seen this recently
-
 
 @dataclass(frozen=True, slots=True)
 class Gate:
@@ -30,10 +28,9 @@ class Gate:
             return Hold.BREAKER
         if now < breaker.busy_until_s:
             return Hold.BUSY
-        engine.prefill.advance(now)
         snapshot = engine.snapshot(now, self.settings.report_stale_s)
         if pool.admissions:
-            metrics = EngineMetrics.observe(engine, snapshot)
+            metrics = EngineMetrics.observe(engine, snapshot, now)
             for admission in pool.admissions:
                 if (cap := admission.check(engine, metrics)) is not None:
                     return cap
@@ -49,15 +46,7 @@ class Gate:
         uncached_tokens = 0
         if engine.role != "decode":
             uncached_tokens = ticket.prompt_tokens - self.prefixes.cached_tokens(engine, ticket)
-        return holds.hold(engine, snapshot, ticket, uncached_tokens, _usable_share(ticket, now), now)
-
-
-def _usable_share(ticket: Ticket, now: float) -> float:
-    """Of an engine's limits."""
-    is_background = ticket.arrival.batch and not ticket.promoted
-    if is_background and now - ticket.model.base.last_interactive_s < CHAT_MEMORY_S:
-        return holds.BATCH_CEILING
-    return 1.0
+        return holds.hold(engine, snapshot, ticket, uncached_tokens, now)
 
 
 def _must_yield(ticket: Ticket, waiter: Ticket) -> bool:

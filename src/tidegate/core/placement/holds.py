@@ -1,36 +1,60 @@
-"""Hand an engine a request only when it can start it soon, without making running streams late.
+"""Pacing's holds: the evidence that one more request would hurt on an engine. Without any, it is sent.
 
-An engine with nothing of ours always takes a request, so no estimate can leave it idle.
-docs/pacing.md explains the method.
+The gate asks only about a busy engine, so no estimate can leave one idle. docs/pacing.md has the method.
 """
 
+import math
 from enum import StrEnum
 
+from tidegate.core import tuning
 from tidegate.core.engines.load import Snapshot
 from tidegate.core.engines.state import EngineState
+from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.types.ticket import Ticket
 
-KV_FULL = 0.93  # above it nothing starts, so that a long prompt finds room about as soon as a short one
-KV_CEILING = 0.98  # with the new prompt; running answers grow into the rest
-UNPROVEN_SEQUENCES = 32  # slow start: this many with no evidence, then twice the number seen decoding
-BLIND_SLOWDOWN = 6  # with neither a target nor a view inside, answers may get this much slower
-AMPLE_GAP_S = 0.02  # quicker than anyone reads
-BATCH_CEILING = 0.85  # batch work leaves this share free of every limit, for the next chat
-OUTSIZE_PATIENCE_S = 3.0  # after this, running streams must bear its stall
+EVEN_ODDS = 0.5
 
 
 class Hold(StrEnum):
     """Why an engine gets no request now, other than a cap."""
 
+    SLOTS = "slots"  # all of its known slots are taken
     PREFILL = "prefill"  # it has enough prompts to get through
-    ENGINE_QUEUE = "engine_queue"  # its own queue is not empty
-    SLOTS = "slots"
+    ENGINE_QUEUE = "engine_queue"  # the request would wait in the engine's own queue
     KV = "kv"
-    STREAMS = "streams"  # one more would slow its answers too much
-    TOO_LATE = "too_late"  # this request would miss its target there
+    TOO_LATE = "too_late"  # this request has waited too long to meet its target there
+    STREAMS = "streams"  # one more would make too many answers late
     RESERVED = "reserved"  # it is making room for an earlier request
     BUSY = "busy"  # it has just refused a request
     BREAKER = "breaker"
+
+
+def hold(
+    engine: EngineState, snapshot: Snapshot | None, ticket: Ticket, uncached_tokens: int, now: float
+) -> Hold | None:
+    pacer, share, traffic = engine.pacer, 1.0, ticket.model.base.traffic
+    if ticket.arrival.batch and not ticket.promoted and traffic.has_interactive_work(now):
+        share = tuning.BATCH_SHARE
+    if lacks_slots(engine, ticket, share):
+        return Hold.SLOTS
+    if pacer.costs.stall_token_s and pacer.backlog_s(now) >= pacer.backlog_limit_s(
+        ticket, uncached_tokens, now
+    ):
+        return Hold.PREFILL
+    if snapshot is not None and _lacks_kv(engine, snapshot, ticket, uncached_tokens, share):
+        return Hold.KV
+    if _would_queue(pacer, snapshot, ticket, share, now):
+        return Hold.ENGINE_QUEUE
+    if _is_too_late(pacer, ticket, uncached_tokens, now):
+        return Hold.TOO_LATE
+    if engine.role == "prefill":
+        return None
+    # A stream with a tighter target than this request's would find the engine too full ever to start.
+    gap_s = traffic.tightest_gap_s(now)
+    is_looser = gap_s < ticket.paced_targets(now)[1] and not ticket.promoted
+    if is_looser and engine.sequences + 1 > pacer.streams_on_pace(ticket.model.traffic, gap_s) * share:
+        return Hold.STREAMS
+    return Hold.STREAMS if _is_too_risky(engine, ticket, uncached_tokens, now) else None
 
 
 def lacks_slots(engine: EngineState, ticket: Ticket, share: float = 1.0) -> bool:
@@ -38,62 +62,55 @@ def lacks_slots(engine: EngineState, ticket: Ticket, share: float = 1.0) -> bool
     return slots is not None and engine.sequences + ticket.sequences > slots * share
 
 
-def hold(
-    engine: EngineState,
-    snapshot: Snapshot | None,
-    ticket: Ticket,
-    uncached_tokens: int,
-    share: float,
-    now: float,
-) -> Hold | None:
-    """What keeps a busy engine from taking this request, which may use `share` of its limits."""
-    prefill = engine.prefill
-    pending_s = prefill.pending_work_tokens * prefill.token_s
-    if pending_s >= prefill.horizon_s:
-        return Hold.PREFILL
-    if snapshot is not None and _is_queueing(engine, snapshot):
-        return Hold.ENGINE_QUEUE
-    first_token_s = pending_s + prefill.seconds_for(uncached_tokens)
-    time_left_s = ticket.first_token_due_s - now
-    if first_token_s > time_left_s and not ticket.oversized:
-        return Hold.TOO_LATE if first_token_s - pending_s > time_left_s else Hold.PREFILL
-    if lacks_slots(engine, ticket, share):
-        return Hold.SLOTS
-    if snapshot is not None and _lacks_kv(engine, snapshot, ticket, share):
-        return Hold.KV
-    gap_s = engine.decode.target_gap_s(ticket.arrival.tpot_target_s, now)
-    if engine.sequences + ticket.sequences > sequence_limit(engine, snapshot, gap_s) * share:
-        return Hold.STREAMS
-    insists = ticket.oversized and now - ticket.arrival.time_s > OUTSIZE_PATIENCE_S
-    if gap_s is not None and not insists and not engine.decode.can_stall(first_token_s, now):
-        return Hold.STREAMS
-    return None
-
-
-def sequence_limit(engine: EngineState, snapshot: Snapshot | None, gap_s: float | None) -> float:
-    decode = engine.decode
-    seen_running = max(len(decode.streams), (snapshot and snapshot.report.running) or 0)
-    trusted = max(UNPROVEN_SEQUENCES, 2 * seen_running)
-    if not decode.tokens_per_s:
-        return trusted
-    if seen_running:
-        return min(trusted, decode.sequences_on_pace(gap_s)) if gap_s else trusted
-    if gap_s is None:
-        return decode.sequences_on_pace(max(decode.best_gap_s * BLIND_SLOWDOWN, AMPLE_GAP_S))
-    return min(decode.sequences_on_pace(gap_s), decode.window.sequences)
-
-
-def _is_queueing(engine: EngineState, snapshot: Snapshot) -> bool:
-    queued = snapshot.standing_queue
-    return queued > 0 and queued + snapshot.added_sequences >= max(2, engine.sequences / 16)
-
-
-def _lacks_kv(engine: EngineState, snapshot: Snapshot, ticket: Ticket, share: float) -> bool:
+def _lacks_kv(
+    engine: EngineState, snapshot: Snapshot, ticket: Ticket, uncached_tokens: int, share: float
+) -> bool:
     used_tokens, capacity_tokens = snapshot.kv_tokens(), engine.info.kv_capacity_tokens
     if used_tokens is None or capacity_tokens is None:
         return False
+    # A cached prefix may be in use already, and then takes no more room.
+    needed_tokens = uncached_tokens + (ticket.prompt_tokens - uncached_tokens) * snapshot.private_share
     allowed_tokens = capacity_tokens * share
+    return used_tokens > allowed_tokens * tuning.KV_SHARE or used_tokens + needed_tokens > allowed_tokens
+
+
+def _would_queue(pacer: Pacer, snapshot: Snapshot | None, ticket: Ticket, share: float, now: float) -> bool:
+    """By other clients' waiters, by streams that do not begin, or by the ceiling that was found before."""
+    foreign_waiters = pacer.foreign_waiters if snapshot is not None else 0
+    if foreign_waiters >= tuning.SPARE_SEQUENCES or pacer.has_overdue_streams(now):
+        return True
+    if pacer.ceiling.sequences == math.inf:
+        return pacer.is_far_past_siblings()
+    sequences = pacer.workload.sequences + 1  # however wide it is, or it would wait for an empty engine
     return (
-        used_tokens > allowed_tokens * KV_FULL
-        or used_tokens + ticket.prompt_tokens > allowed_tokens * KV_CEILING
+        sequences > pacer.ceiling.sequences * share and sequences > pacer.sequence_limit(ticket, now) * share
     )
+
+
+def _is_too_late(pacer: Pacer, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
+    """Whether a stream would begin late there, or so nearly that a fresher one should have the room."""
+    target_s = ticket.arrival.ttft_target_s
+    if not ticket.arrival.stream or target_s is None or ticket.oversized:
+        return False
+    first_s, left_s = pacer.first_token_s(uncached_tokens, now), ticket.first_token_due_s - now
+    return left_s < first_s or left_s < first_s * pacer.first_token_margin(ticket.model.traffic) < target_s
+
+
+def _is_too_risky(engine: EngineState, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
+    """Whether the late answers that it is expected to cause outweigh what it adds to the answers served."""
+    if not engine.targeted_flights and ticket.arrival.tpot_target_s is None:
+        return False
+    if ticket.oversized and now > ticket.first_token_due_s:
+        return False  # it has waited in vain for a moment when it would hurt nobody
+    pacer, traffic, arrival_s = engine.pacer, ticket.model.traffic, ticket.arrival.time_s
+    own_risk = pacer.own_risk(ticket, uncached_tokens, now)
+    if own_risk > EVEN_ODDS:
+        return True
+    # Near its deadline the choice is no longer now or later, but now or never. Then the whole request is the
+    # gain, unless its sender has plenty of others that could use the room.
+    patience_s = min(ticket.start_by_s, ticket.expires_s) - arrival_s
+    urgency = min(1.0, (now - arrival_s) / patience_s) ** 2 if 0 < patience_s < math.inf else 0.0
+    bearable = tuning.RISK_PER_GAIN * pacer.batching_gain(traffic)
+    bearable += EVEN_ODDS * urgency * (1 - traffic.scarcity * ticket.floods)
+    size = min(ticket.relative_size, 1 / tuning.SMALL_PART)  # a long request harms more, and is worth more
+    return own_risk / max(size, 1) + pacer.harm(ticket, uncached_tokens, now) / size > bearable

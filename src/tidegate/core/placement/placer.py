@@ -5,6 +5,7 @@ from random import Random
 
 from msgspec import Struct
 
+from tidegate.core import tuning
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement.gate import Gate
 from tidegate.core.placement.holds import Hold
@@ -14,7 +15,6 @@ from tidegate.core.placement.pool import Pool
 from tidegate.core.placement.route import Route
 from tidegate.core.types.ticket import Ticket
 
-LARGE_KV_SHARE = 1 / 8
 _ABOUT_SIZE = (Hold.SLOTS, Hold.KV, Hold.STREAMS)  # a smaller request might still have passed
 
 
@@ -103,6 +103,8 @@ def _close(pool: Pool, engine: EngineState, ticket: Ticket, cause: str) -> None:
     """Close the engine that turned a request down, so that smaller requests cannot overtake that one."""
     if cause is Hold.TOO_LATE:  # it says nothing about the requests behind this one
         return
+    if cause is Hold.STREAMS and (ticket.oversized or ticket.relative_size * tuning.SMALL_PART > 1):
+        return  # one outlier must not stop everyone else
     if cause in _ABOUT_SIZE:
         if _is_large(ticket, engine):
             # Making room for it takes long, so one engine does, and the others go on serving.
@@ -116,9 +118,8 @@ def _close(pool: Pool, engine: EngineState, ticket: Ticket, cause: str) -> None:
 
 def _is_large(ticket: Ticket, engine: EngineState) -> bool:
     capacity_tokens = engine.info.kv_capacity_tokens
-    return ticket.oversized or (
-        capacity_tokens is not None and ticket.prompt_tokens > capacity_tokens * LARGE_KV_SHARE
-    )
+    is_long = capacity_tokens is not None and ticket.prompt_tokens > capacity_tokens * tuning.SMALL_PART
+    return is_long or ticket.oversized or ticket.sequences > max(1, engine.sequences * tuning.SMALL_PART)
 
 
 def _has_alternative(pool: Pool, engine: EngineState, now: float) -> bool:

@@ -3,6 +3,7 @@
 from itertools import islice
 from typing import NamedTuple
 
+from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.placement.pool import Pool
 from tidegate.core.types.model import Model
 
@@ -32,6 +33,12 @@ class Route:
 
     def may_have_room(self) -> bool:
         return any(answer.open and (prefill is None or prefill.open) for answer, prefill in self.buckets)
+
+    def quickest_pacer(self) -> Pacer | None:
+        """Of the engine that reads prompts fastest, among a few. `None` without any."""
+        readers = (engine for pools in self.buckets for engine in (pools.prefill or pools.answer).members)
+        pacers = (engine.pacer for engine in islice(readers, CAUSES_SAMPLED))
+        return min(pacers, key=lambda pacer: pacer.costs.token_s, default=None)
 
     def held_by(self) -> tuple[str, ...]:
         """The caps and holds that keep its engines closed."""

@@ -3,32 +3,43 @@
 import math
 from random import Random
 
+from tidegate.core import tuning
+from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.queue.lanes import Lane, Lanes
+from tidegate.core.types.targets import decode_allowance_s
 from tidegate.core.types.ticket import Ticket
 
-OVERSIZED_SHARE = 0.8  # a prompt that alone takes more of its target has no time to wait in
-# A queue is allowed to hold this share of the target. The rest is for the prefill, so that long
-# prompts make it as often as short ones, and for the forecast's error.
-QUEUE_SHARE = 0.15
 RETRY_AFTER_RANGE_S = (0.5, 60.0)  # OpenAI's clients obey no longer hint
 UNKNOWN_DRAIN_S = 1.0
 RETRY_JITTER = 0.5
 
 
-def set_deadline(ticket: Ticket, target_s: float, uncached_tokens: int) -> None:
-    prefill_s = uncached_tokens * ticket.model.prefill_token_s.value
-    ticket.oversized = prefill_s > target_s * OVERSIZED_SHARE
-    ticket.start_by_s = math.inf if ticket.oversized else ticket.first_token_due_s - prefill_s
+def set_deadline(ticket: Ticket, target_s: float, uncached_tokens: int, pacer: Pacer | None) -> None:
+    arrival, spare_s = ticket.arrival, 0.0
+    if not arrival.stream and arrival.tpot_target_s is not None:
+        # It is judged by its end alone, so it may also wait for the time that a short answer would not need.
+        limit, short_tokens = arrival.max_output_tokens, ticket.model.traffic.lengths.short
+        tokens = short_tokens if limit is None else min(short_tokens, limit)
+        decode_s = tokens * pacer.costs.step_s if pacer else 0.0
+        spare_s = max(0.0, decode_allowance_s(arrival.tpot_target_s, tokens) - decode_s)
+    first_token_s = pacer.lone_first_token_s(uncached_tokens) if pacer else 0.0
+    ticket.patience_s = target_s + spare_s
+    ticket.oversized = first_token_s > ticket.patience_s * (1 - tuning.QUEUE_SHARE)
+    ticket.start_by_s = math.inf if ticket.oversized else arrival.time_s + ticket.patience_s - first_token_s
 
 
-def waits_too_long(ticket: Ticket, target_s: float, lanes: Lanes, own: Lane | None) -> bool:
-    """A tenant above its share is held to a short queue. Any other is refused only if it would be late."""
+def waits_too_long(ticket: Ticket, lanes: Lanes, own: Lane | None) -> bool:
+    """Any request is refused if it would be late. While capacity is short, a flood is held to a short queue.
+
+    Its own prompt plays no part, or long prompts would be refused more often than short ones.
+    """
     forecast = lanes.forecast
-    floods = forecast.offered_fraction(ticket) > lanes.fair_fraction(ticket, own)
     ahead_tokens, one_round_tokens = lanes.tokens_ahead(ticket.level, own)
     wait_s = forecast.seconds_to_drain(ahead_tokens) or 0.0
-    standing_s = wait_s if floods else forecast.seconds_to_drain(one_round_tokens) or 0.0
-    return wait_s > target_s or standing_s > target_s * QUEUE_SHARE
+    standing_s = wait_s if ticket.floods else forecast.seconds_to_drain(one_round_tokens) or 0.0
+    scarce_share = min(tuning.QUEUE_SHARE + forecast.stretch, 1 - tuning.QUEUE_SHARE)
+    share = 1 - (1 - scarce_share) * ticket.model.traffic.scarcity
+    return wait_s > ticket.patience_s or standing_s > ticket.patience_s * share
 
 
 def expected_wait_s(ticket: Ticket, lanes: Lanes, own: Lane | None) -> float | None:

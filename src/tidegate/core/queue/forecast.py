@@ -2,43 +2,60 @@
 
 import math
 
+from tidegate.core import tuning
 from tidegate.core.types.lru import Lru
 from tidegate.core.types.order import Level
 from tidegate.core.types.ratio import Ratio
 from tidegate.core.types.ticket import Ticket
 
-MEMORY_S = 5.0
-MIN_SAMPLES = 4
-MIN_KEEP = 0.9  # a slow engine starts a request every few seconds, and must not forget all between two
 MAX_SENDERS = 4096
 
 
 class Forecast:
-    """Owns one route's drain rate, and the tokens that each sender has offered it lately."""
+    """Owns one route's drain rate, what each sender has offered it lately, and its room for bursts."""
 
     def __init__(self) -> None:
         self._drain = Ratio()  # tokens a second
         self._samples = 0
+        self.stretch = 0.0  # the share of a target by which the queue may be longer than usual
+        self._refused_until_s, self._patience_s = -math.inf, math.inf
         self._backlog_s = 0.0  # a clock that runs only while someone waits
         self._drained_s = self._counted_s = 0.0
         self._offered: Lru[tuple[Level, str, str], tuple[float, float]] = Lru(MAX_SENDERS)  # tokens, and when
 
     def seconds_to_drain(self, tokens: float) -> float | None:
-        return tokens / self._drain.value if self._samples >= MIN_SAMPLES and self._drain.value else None
+        return (
+            tokens / self._drain.value
+            if self._samples >= tuning.FEW_SAMPLES / 2 and self._drain.value
+            else None
+        )
 
     def offered_fraction(self, ticket: Ticket) -> float:
         """The fraction of the drain rate that its sender has been asking for."""
-        return (self.seconds_to_drain(self._offered_tokens(ticket)) or 0.0) / MEMORY_S
+        return (self.seconds_to_drain(self._offered_tokens(ticket)) or 0.0) / tuning.DRAIN_MEMORY_S
 
     def count_time(self, backlogged: bool, now: float) -> None:
         if backlogged:
             self._backlog_s += now - self._counted_s
+            self.stretch *= math.exp((self._counted_s - now) / (tuning.STRETCH_WAITS * self._patience_s))
+        elif self._counted_s < self._refused_until_s:
+            unused_s = min(now, self._refused_until_s) - self._counted_s
+            self.stretch = min(1.0, self.stretch + unused_s / self._patience_s)
         self._counted_s = now
 
-    def on_start(self, tokens: float) -> None:
+    def on_start(self, ticket: Ticket) -> None:
         seconds, self._drained_s = self._backlog_s - self._drained_s, self._backlog_s
-        self._drain.add(tokens, seconds, max(math.exp(-seconds / MEMORY_S), MIN_KEEP))
+        # A slow engine starts a request every few seconds, and must not forget all between two.
+        memory_s = max(tuning.DRAIN_MEMORY_S, ticket.patience_s if ticket.patience_s < math.inf else 0)
+        keep = max(math.exp(-seconds / memory_s), 1 - 1 / tuning.FEW_SAMPLES)
+        self._drain.add(ticket.cost_tokens, seconds, keep)
         self._samples += 1
+
+    def on_early_refusal(self, ticket: Ticket) -> None:
+        """If the queue empties while this request could still have waited, it was a burst. Then stretch."""
+        if ticket.patience_s < math.inf and not ticket.arrival.least_ttft_s:
+            self._refused_until_s = ticket.arrival.time_s + ticket.patience_s
+            self._patience_s = ticket.patience_s
 
     def on_offer(self, ticket: Ticket) -> None:
         tokens = self._offered_tokens(ticket) + ticket.cost_tokens
@@ -46,7 +63,7 @@ class Forecast:
 
     def _offered_tokens(self, ticket: Ticket) -> float:
         tokens, as_of_s = self._offered.get(_sender(ticket), (0.0, 0.0))
-        return tokens * math.exp((as_of_s - self._backlog_s) / MEMORY_S)
+        return tokens * math.exp((as_of_s - self._backlog_s) / tuning.DRAIN_MEMORY_S)
 
 
 def _sender(ticket: Ticket) -> tuple[Level, str, str]:

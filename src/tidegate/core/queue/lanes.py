@@ -127,7 +127,7 @@ class Lanes:
     def on_start(self, ticket: Ticket, now: float) -> None:
         if self.levels:
             self.forecast.count_time(True, now)
-            self.forecast.on_start(ticket.cost_tokens)
+            self.forecast.on_start(ticket)
 
     def _count(self, lane: Lane, requests: int, tokens: float) -> None:
         totals = self.levels[lane.level]

@@ -1,7 +1,7 @@
 """The one queue: a bound over lanes, served by class, priority, fair share and arrival."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
@@ -70,10 +70,8 @@ class WaitingQueue:
         return None if first is None else (self._waiters[first], False)
 
     def waits_too_long(self, ticket: Ticket, route: Route) -> bool:
-        lanes, target_s = self.backlogged.get(route), ticket.arrival.ttft_target_s
-        if lanes is None or target_s is None:
-            return False
-        return deadlines.waits_too_long(ticket, target_s, lanes, self._own_lane(ticket, route))
+        lanes = self.backlogged.get(route)
+        return lanes is not None and deadlines.waits_too_long(ticket, lanes, self._own_lane(ticket, route))
 
     def expected_wait_s(self, ticket: Ticket, route: Route) -> float | None:
         lanes = self._lanes.get(route)
@@ -83,8 +81,13 @@ class WaitingQueue:
 
     def on_offer(self, ticket: Ticket, route: Route) -> None:
         """Count an arrival toward what its sender asks of a backlogged route, whatever becomes of it."""
-        if route in self.backlogged and ticket.arrival.ttft_target_s is not None:
-            self.backlogged[route].forecast.on_offer(ticket)
+        if (lanes := self.backlogged.get(route)) is not None:
+            fair_fraction = lanes.fair_fraction(ticket, self._own_lane(ticket, route))
+            ticket.floods = lanes.forecast.offered_fraction(ticket) > fair_fraction
+            lanes.forecast.on_offer(ticket)
+
+    def on_early_refusal(self, ticket: Ticket, route: Route) -> None:
+        self.backlogged[route].forecast.on_early_refusal(ticket)
 
     def add(self, ticket: Ticket, route: Route, now: float) -> None:
         fair_share = self.places[ticket.arrival.batch].take(ticket)
@@ -111,6 +114,8 @@ class WaitingQueue:
             del flow.lanes[route]
         if not lanes.levels:
             del self.backlogged[route]
+            if route.pinned_engine is not None:  # such routes come and go with their engines
+                del self._lanes[route]
         flow.fair_share.count(flow, -ticket.sequences)
         self.places[ticket.arrival.batch].give_back(ticket)
         self._by_expiry.remove((ticket.expires_s, ticket.rank, ticket))
@@ -131,13 +136,13 @@ class WaitingQueue:
 
     def on_start(self, ticket: Ticket, route: Route, tokens: float, now: float) -> None:
         """Charge a request that starts while others wait, whether it has waited itself or not."""
-        lanes = self._lanes[route]
-        lanes.on_start(ticket, now)
+        if (lanes := self.backlogged.get(route)) is not None:
+            lanes.on_start(ticket, now)
         self._batch_floor.on_start(ticket, ticket.model.base in self.places[True].by_model)
         fair_share = self.places[ticket.arrival.batch].fair_share(ticket)
         if fair_share is None:
             return
-        flow, totals = fair_share.enter(ticket.arrival), lanes.levels.get(ticket.level)
+        flow, totals = fair_share.enter(ticket.arrival), lanes.levels.get(ticket.level) if lanes else None
         current = totals.virtual_time if totals else fair_share.virtual_time
         # A backlogged flow keeps its virtual time, even if it lags. A flow with no waiters is raised to
         # the current virtual time, so idling earns no credit.
@@ -153,12 +158,6 @@ class WaitingQueue:
         if (charge := self._charges.pop(ticket, None)) is not None:
             flow, charged_tokens = charge
             flow.set_virtual_time(flow.virtual_time + (tokens - charged_tokens) / flow.weight)
-
-    def forget(self, routes: Iterable[Route]) -> None:
-        """Drop the forecasts of routes that no longer exist. Their waiters stay."""
-        for route in routes:
-            if route not in self.backlogged:
-                self._lanes.pop(route, None)
 
     def _own_lane(self, ticket: Ticket, route: Route) -> Lane | None:
         arrival = ticket.arrival

@@ -220,7 +220,7 @@ class Replica(SharedLimits):
             told = before[name].serial if name in before else 0
             for sent in post.dispatches:
                 if sent.serial > told and (sharing := self._shared(sent.engine)) is not None:
-                    sharing.on_dispatch(name, sent, self._dispatcher.prefixes, now)
+                    sharing.on_dispatch(sent, self._dispatcher.prefixes, now)
         peers = self.peers.items()
         prompt = {name for name, post in peers if self._seen_by(post) > self._serial - PROMPT_ROUNDS}
         for engine in self._engines:

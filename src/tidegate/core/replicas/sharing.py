@@ -1,7 +1,5 @@
 """How one engine is shared: this replica's leases there, and the load of its peers."""
 
-from collections import deque
-
 from tidegate.core.engines.prefix_index import PrefixIndex
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement.holds import Hold
@@ -10,7 +8,6 @@ from tidegate.core.replicas.posts import Dispatch, PeerLoad
 from tidegate.core.types.order import Level
 from tidegate.core.types.outcomes import Reason
 from tidegate.core.types.ticket import Ticket
-from tidegate.core.types.work import Work
 
 # A replica is the first to see its own requests end, so it would refill every slot itself. It yields once
 # it runs this much more than a peer that has waiters. With a smaller lead, both would idle in handovers.
@@ -26,7 +23,6 @@ class SharedEngine:
         self.slots: Lease | None = None
         # The peers' parts of the engine's own counts.
         self.sequences = self.prompt_tokens = 0
-        self._pending: dict[str, deque[Work]] = {}
         self._waiting: list[tuple[Level, int]] = []
 
     @property
@@ -34,9 +30,9 @@ class SharedEngine:
         return self.engine.sequences - self.sequences
 
     def own_load(self, waiting_level: Level | None) -> PeerLoad:
-        engine = self.engine
-        pending = sum(flight in engine.flights for flight in engine.prefill.pending)
-        return PeerLoad(self.own_sequences, engine.prompt_tokens - self.prompt_tokens, pending, waiting_level)
+        workload = self.engine.pacer.workload
+        own_tokens = workload.prompt_tokens - self.prompt_tokens
+        return PeerLoad(self.own_sequences, own_tokens, len(workload.unstarted), waiting_level)
 
     def hold(self, ticket: Ticket, cap: int | None, paced: bool, now: float) -> str | None:
         """What keeps the request from the engine, on the other replicas' account."""
@@ -66,40 +62,32 @@ class SharedEngine:
             return self.slots.unused(self.own_sequences)
         return 0
 
-    def on_dispatch(self, peer: str, sent: Dispatch, prefixes: PrefixIndex, now: float) -> None:
-        """Count a peer's request as one of ours whose first token we will not see."""
+    def on_dispatch(self, sent: Dispatch, prefixes: PrefixIndex, now: float) -> None:
+        """Count a peer's request as load on the engine."""
         engine = self.engine
-        work = Work(now - sent.age_s, sent.sequences, sent.prompt_tokens, sent.uncached_tokens)
-        self._count(sent.sequences, sent.prompt_tokens)
+        self.sequences += sent.sequences
+        self.prompt_tokens += sent.prompt_tokens
+        engine.pacer.on_peer_start(sent.sequences, sent.prompt_tokens, sent.uncached_tokens, now)
         if engine.last_snapshot is not None:
-            engine.last_snapshot.on_start(work)
+            engine.last_snapshot.on_start(sent.sequences, sent.prompt_tokens)
         if engine.role != "decode":
             prefixes.on_dispatch(engine, sent.blocks, sent.block_tokens)
-            engine.prefill.on_start(work)
-            self._pending.setdefault(peer, deque()).append(work)
 
     def on_loads(self, loads: dict[str, PeerLoad], prompt_peers: set[str], now: float) -> None:
         """Only a peer that answers promptly can use a place that is left for it."""
         engine = self.engine
         sequences = sum(load.sequences for load in loads.values()) - self.sequences
-        self._count(sequences, sum(load.prompt_tokens for load in loads.values()) - self.prompt_tokens)
+        prompt_tokens = sum(load.prompt_tokens for load in loads.values()) - self.prompt_tokens
+        self.sequences += sequences
+        self.prompt_tokens += prompt_tokens
+        engine.pacer.workload.count(sequences, prompt_tokens, now)
         if engine.last_snapshot is not None:
             engine.last_snapshot.added_sequences += sequences
-        for peer, flights in list(self._pending.items()):
-            while len(flights) > (loads[peer].pending_requests if peer in loads else 0):
-                engine.prefill.on_output(flights.popleft(), now)
-            if not flights:
-                del self._pending[peer]
         self._waiting = [
             (load.waiting_level, load.sequences)
             for peer, load in loads.items()
             if load.waiting_level is not None and peer in prompt_peers
         ]
-
-    def _count(self, sequences: int, prompt_tokens: int) -> None:
-        self.sequences += sequences
-        self.prompt_tokens += prompt_tokens
-        self.engine.count_peers(sequences, prompt_tokens)
 
 
 def known_slots(engine: EngineState) -> int | None:

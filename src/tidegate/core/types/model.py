@@ -1,34 +1,29 @@
-"""What is learned about one model's traffic."""
+"""A model that engines serve."""
 
 from __future__ import annotations
 
 import math
 
+from tidegate.core import tuning
 from tidegate.core.types.ratio import Ratio
 from tidegate.core.types.reports import ModelCard
 from tidegate.core.types.request import Size
+from tidegate.core.types.traffic import Traffic
 
 TEMPLATE_BYTES = 64  # stands for what a chat template adds
 PRIOR_TOKENS_PER_BYTE = 0.25
 TOKENS_PER_BYTE_RANGE = (0.08, 1.5)  # outside it, the usage is not about this text
-PRIOR_OUTPUT_TOKENS = 128
-# Start optimistic (50,000 tokens a second). A slower engine gets one excess burst and corrects us.
-# A pessimistic guess would send too little ever to find out.
-PRIOR_TOKEN_S = 20e-6
-KEEP = 0.98
 
 
 class Model:
-    """Owns the estimates of a request's tokens, in and out, and the context lengths on offer."""
+    """Owns the estimate of a prompt's tokens, the context lengths on offer, and the model's traffic."""
 
     def __init__(self, card: ModelCard, base: Model | None = None) -> None:
         self.card = card
         self.base = base or self  # adapters compete for their base model's engines
         self.context_tiers: tuple[int, ...] = ()  # the context lengths of its engines, ascending
-        self.last_interactive_s = -math.inf  # when a request other than batch work last came
         self.tokens_per_byte = Ratio(PRIOR_TOKENS_PER_BYTE)
-        self.prefill_token_s = Ratio(PRIOR_TOKEN_S)
-        self._output_tokens = Ratio(PRIOR_OUTPUT_TOKENS)
+        self.traffic = Traffic()
 
     def estimate_tokens(self, size: Size) -> int:
         if size.counted_tokens and not size.text_bytes:
@@ -41,16 +36,12 @@ class Model:
         text_bytes = size.text_bytes + TEMPLATE_BYTES
         least, most = TOKENS_PER_BYTE_RANGE
         if not size.counted_tokens and least * text_bytes <= prompt_tokens <= most * text_bytes:
-            self.tokens_per_byte.add(prompt_tokens, text_bytes, KEEP)
+            self.tokens_per_byte.add(prompt_tokens, text_bytes, tuning.KEEP)
 
     def seems_too_long(self, prompt_tokens: int) -> bool:
         return bool(self.context_tiers) and prompt_tokens > self.context_tiers[-1]
 
     def expected_output_tokens(self, limit: int | None) -> float:
         """Of one sequence."""
-        usual = self._output_tokens.value
+        usual = self.traffic.lengths.mean
         return usual if limit is None or usual < limit else limit
-
-    def on_answer(self, output_tokens: int, sequences: int, engine_token_s: float) -> None:
-        self._output_tokens.add(output_tokens, sequences, KEEP)
-        self.prefill_token_s.add(engine_token_s, 1, KEEP)

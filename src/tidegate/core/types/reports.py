@@ -22,6 +22,15 @@ class EngineInfo:
     kv_capacity_tokens: int | None = None
     own_prefill_count: bool = False  # it reports no pending prefill, and our count stands in
 
+    @property
+    def identity(self) -> tuple[frozenset[str], int | None, int | None]:
+        """If this changes, it is another engine. Adapters come and go without that."""
+        return self.base_models, self.max_sequences, self.kv_capacity_tokens
+
+    @property
+    def base_models(self) -> frozenset[str]:
+        return frozenset(card.parent or card.name for card in self.models)
+
 
 @dataclass(frozen=True, slots=True)
 class LoadReport:

@@ -30,8 +30,15 @@ class Arrival(Struct, frozen=True, gc=False):
     max_output_tokens: int | None = None  # 0 if it generates nothing, as an embedding
     ttft_target_s: float | None = None
     tpot_target_s: float | None = None
+    # Targets that a header has tightened count only down to these, while other tenants use the model.
+    least_ttft_s: float = 0.0
+    least_tpot_s: float = 0.0
     session: str | None = None
     pinned_engine: str | None = None  # the only engine that can serve it
+
+    @property
+    def generates(self) -> bool:
+        return self.max_output_tokens != 0
 
 
 class Size(Struct, frozen=True, gc=False):

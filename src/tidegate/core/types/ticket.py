@@ -7,10 +7,8 @@ from msgspec import Struct
 
 from tidegate.core.types.model import Model
 from tidegate.core.types.order import Level, Rank
-from tidegate.core.types.outcomes import Outcome, Refusal, Usage
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival, Size
-from tidegate.core.types.work import Work
 
 
 class Stage(Enum):
@@ -45,9 +43,11 @@ class Ticket(Struct, eq=False):
 
     # The queue's.
     quota_tokens: float | None = None  # taken from its tenant's quota; None until it is counted
+    patience_s: float = math.inf  # how long a request like it may wait, whatever its prompt
     start_by_s: float = math.inf  # any later, and its first token misses the target
     expires_s: float = math.inf
     oversized: bool = False  # too long to meet its target even on an idle engine
+    floods: bool = False  # its sender asks for more than its fair share
     promoted: bool = False  # batch work that the batch floor has moved to the front
 
     # Placement's.
@@ -59,32 +59,27 @@ class Ticket(Struct, eq=False):
     failed_engine: str | None = None
     answer_begun: bool = False  # its client has been sent a byte
 
+    @property
+    def relative_size(self) -> float:
+        """Over the usual request of its model."""
+        usual_tokens = self.model.traffic.cost_tokens.value
+        return max(self.cost_tokens, 1) / usual_tokens if usual_tokens else 1.0
+
+    def paced_targets(self, now: float) -> tuple[float, float]:
+        """When its first token is due, and its gap target, as far as others may be held back for them."""
+        arrival = self.arrival
+        due_s, gap_s = self.first_token_due_s, arrival.tpot_target_s or math.inf
+        if (arrival.least_ttft_s or arrival.least_tpot_s) and self.model.base.traffic.has_several_tenants(
+            now
+        ):
+            return max(due_s, arrival.time_s + arrival.least_ttft_s), max(gap_s, arrival.least_tpot_s)
+        return due_s, gap_s
+
     def set_size(self, size: Size) -> None:
         model, arrival = self.model, self.arrival
         tokens = self.prompt_tokens = model.estimate_tokens(size)
         self.size, self.block_tokens = size, tokens * size.block_share
         self.longest_prompt_tokens = round(tokens * size.longest_share)
-        if arrival.max_output_tokens != 0:  # an embedding request counts once, however many inputs it has
+        if arrival.generates:  # an embedding request counts once, however many inputs it has
             self.sequences = arrival.sequences * size.prompts
         self.cost_tokens = tokens + self.sequences * model.expected_output_tokens(arrival.max_output_tokens)
-
-    def make_receipt(
-        self, work: Work | None, outcome: Outcome, refusal: Refusal | None, usage: Usage | None, now: float
-    ) -> Receipt:
-        arrival_s = self.arrival.time_s
-        usage = usage or Usage(self.prompt_tokens, work.output_tokens if work else 0)
-        return Receipt(
-            self.arrival,
-            outcome,
-            refusal,
-            self.placement_reason,
-            self.sequences,
-            usage.prompt_tokens,
-            usage.cached_tokens,
-            usage.output_tokens,
-            self.size.blocks,
-            self.size.block_share,
-            None if work is None else work.started_s - arrival_s,
-            None if work is None or work.first_token_s is None else work.first_token_s - arrival_s,
-            now - arrival_s,
-        )

@@ -1,21 +1,19 @@
-"""The load that one request puts on one engine."""
-
-import math
+"""The load that one of our requests puts on one engine."""
 
 from msgspec import Struct
 
+from tidegate.core.types.ticket import Ticket
+
 
 class Work(Struct, eq=False):
-    """Owns the request's progress there. It may be ours, or one that another replica has told us of."""
+    """Owns the request's progress there."""
 
+    ticket: Ticket
     started_s: float
     sequences: int
     prompt_tokens: int
-    uncached_tokens: int  # of its prompt, as far as we can tell
-    streams: bool = False  # whether its first token will be seen
-    first_token_due_s: float = math.inf
-    tpot_target_s: float | None = None
-    oversized: bool = False
-    batch_size_at_start: int = 0  # the engine's sequences, its own among them
+    uncached_tokens: int  # of its prompt, that we expect the engine to read
+    streams: bool  # whether its first token will be seen
     first_token_s: float | None = None
-    output_tokens: int = 0
+    events: int = 0  # with tokens in them; usually one each
+    has_slow_reader: bool = False  # then its gaps say nothing about the engine

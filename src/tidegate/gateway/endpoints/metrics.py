@@ -5,6 +5,7 @@ docs/observability.md lists the series.
 """
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from tidegate.core.types.outcomes import Outcome, Reason
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.endpoints.health import Health
 from tidegate.gateway.endpoints.status.census import Census, CensusTaker
-from tidegate.gateway.endpoints.status.engines import EngineReading, read_engines
+from tidegate.gateway.endpoints.status.engines import EngineReading, Limit, read_engines
 from tidegate.gateway.endpoints.status.history import History
 from tidegate.gateway.http.limits import ByteBudget
 from tidegate.gateway.http.messages import HttpRequest, Reply
@@ -186,6 +187,9 @@ def _engines(engines: list[EngineReading]) -> Iterator[Metric]:
     yield each("prefill_tokens_per_second", "Its learned speed.", [e.prefill_tokens_per_s for e in engines])
     yield each("decode_tokens_per_second", "Its learned speed.", [e.decode_tokens_per_s for e in engines])
     limits = {(e.url, limit.name): limit for e in engines for limit in e.limits}
+    limits |= {
+        (e.url, name): Limit(name, used, math.inf) for e in engines for name, used in e.unlimited.items()
+    }
     most, used = (
         {k: limit.most for k, limit in limits.items()},
         {k: limit.used for k, limit in limits.items()},

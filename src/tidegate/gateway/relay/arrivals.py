@@ -66,15 +66,23 @@ def _amended(arrival: Arrival, headers: Headers, caller: Caller, session: str | 
     tokens_per_s = _positive(headers, b"x-sgl-tps-slo")
     tpot_s = tpot_ms / 1000 if tpot_ms else tokens_per_s and 1 / tokens_per_s
     if tpot_s and caller.has_own_key:
-        # A tight gap slows the intake of everyone on the engine, so a key's own cannot be tightened.
-        tpot_s = max(tpot_s, arrival.tpot_target_s or 0)
+        tpot_s = max(tpot_s, arrival.tpot_target_s or 0)  # a key's own gap cannot be tightened
+    ttft_s = ttft_ms and ttft_ms / 1000
     return structs.replace(
         arrival,
         session=session,
         batch=arrival.batch or traffic_class == b"batch",
-        ttft_target_s=ttft_ms / 1000 if ttft_ms else arrival.ttft_target_s,
+        ttft_target_s=ttft_s or arrival.ttft_target_s,
         tpot_target_s=tpot_s or arrival.tpot_target_s,
+        least_ttft_s=_least_s(ttft_s, arrival.ttft_target_s),
+        least_tpot_s=_least_s(tpot_s, arrival.tpot_target_s),
     )
+
+
+def _least_s(asked_s: float | None, configured_s: float | None) -> float:
+    """The configured target, if a header has tightened it. Others are never held back for the difference."""
+    least_s = configured_s or math.inf
+    return least_s if asked_s and asked_s < least_s else 0.0
 
 
 def _positive(headers: Headers, name: bytes) -> float | None:

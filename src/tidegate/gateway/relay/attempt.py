@@ -30,7 +30,7 @@ BUSY_STATUSES = (429, 503)
 _DROPPED = HOP_BY_HOP | {b"x-request-id", b"x-tidegate-engine", b"server"}
 
 
-class Fault(Enum):
+class Blame(Enum):
     """Whose fault a failure is."""
 
     BUSY_ENGINE = auto()
@@ -38,7 +38,7 @@ class Fault(Enum):
     REQUEST = auto()
 
     @classmethod
-    def of_status(cls, status: int) -> "Fault":
+    def of_status(cls, status: int) -> "Blame":
         if status in BUSY_STATUSES:
             return cls.BUSY_ENGINE
         return cls.BROKEN_ENGINE if status >= 500 else cls.REQUEST
@@ -46,12 +46,12 @@ class Fault(Enum):
 
 class Failure(Struct):
     flight: Flight
-    fault: Fault
+    blame: Blame
     error: Reply | ApiError | None  # the engine's own answer, or our words; None if `last_events` tell it
     last_events: bytes = b""
 
 
-class Listener(Protocol):
+class AttemptListener(Protocol):
     """An attempt ends with one call of `on_whole_answer`, `on_stream_end` or `on_failure`."""
 
     def on_whole_answer(self, reply: Reply, answer_id: object) -> None: ...
@@ -108,10 +108,11 @@ class Attempt:
     def __init__(
         self,
         engines: Engines,
+        worker: Worker,
         start: Start,
         request: Outgoing,
         pairing: Changes,
-        listener: Listener,
+        listener: AttemptListener,
         holds_opening: bool = False,
     ) -> None:
         self._holds_opening = holds_opening  # until the first token, as the client is kept alive meanwhile
@@ -121,7 +122,7 @@ class Attempt:
         self._whole_usage: Usage | None = None
         self._whole_calls_tool = False
         self._opening_timer: asyncio.TimerHandle | None = None
-        worker = self.worker = engines.workers[start.flight.engine.name]
+        self.worker = worker
         changes = request.changes_for(worker.dialect, start.ticket.model.card) | pairing
         self._hides_usage = changes.get("stream_options") is INCLUDE_USAGE
         self._connection: EngineConnection | None = engines.connections.send(
@@ -224,7 +225,7 @@ class Attempt:
         elif self._status < 300:
             self._listener.on_stream_end(data)
         else:
-            self._listener.on_failure(Failure(self._start.flight, Fault.REQUEST, None, data))
+            self._listener.on_failure(Failure(self._start.flight, Blame.REQUEST, None, data))
 
     def _on_whole_body(self, body: bytes) -> None:
         if self._status >= 300:
@@ -255,7 +256,7 @@ class Attempt:
 
     def _end_events(self, stream: EventStream) -> None:
         if stream.error is not None:  # the engine's own error event has just been relayed
-            fault = Fault.BROKEN_ENGINE if stream.error[0] >= 500 else Fault.REQUEST
+            fault = Blame.BROKEN_ENGINE if stream.error[0] >= 500 else Blame.REQUEST
             self._listener.on_failure(Failure(self._start.flight, fault, None))
         elif stream.is_whole:
             self._listener.on_stream_end(b"")
@@ -271,4 +272,4 @@ class Attempt:
             self._held.clear()
 
     def _fail(self, error: Reply | ApiError) -> None:
-        self._listener.on_failure(Failure(self._start.flight, Fault.of_status(error.status), error))
+        self._listener.on_failure(Failure(self._start.flight, Blame.of_status(error.status), error))

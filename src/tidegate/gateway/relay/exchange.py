@@ -20,14 +20,16 @@ from tidegate.core.types.outcomes import COMPLETED, Outcome, Usage
 from tidegate.core.types.request import Size
 from tidegate.core.types.ticket import Ticket
 from tidegate.driver import Action, Driver
+from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import Reply, Sink, error_reply
 from tidegate.gateway.observe.counters import Counters
 from tidegate.gateway.observe.request_logs import Ended
-from tidegate.gateway.relay.attempt import Attempt, Engines, Failure, Fault
+from tidegate.gateway.relay.attempt import Attempt, Blame, Engines, Failure
 from tidegate.gateway.relay.keep_alive import KeepAlive
 from tidegate.gateway.relay.outgoing import Changes, Outgoing
 from tidegate.gateway.relay.pairs import PrefillAttempt
 from tidegate.gateway.relay.refusals import refusal_error
+from tidegate.gateway.relay.rejections import as_api_error
 from tidegate.gateway.relay.response_owners import ResponseOwners
 from tidegate.wire.answers import error_message
 from tidegate.wire.apis import OLLAMA
@@ -74,6 +76,7 @@ class Exchange:
         "_start",
         "_status",
         "_ticket",
+        "_worker",
         "request",
         "state",
     )
@@ -83,6 +86,7 @@ class Exchange:
         self._relay, self._sink, self._status = relay, sink, 0
         self._ticket: Ticket = relay.driver.open_ticket(request.arrival, self)
         self._start: Start | None = None
+        self._worker: Worker | None = None  # the one that is to answer
         self._attempt: Attempt | None = None
         self._prefill: PrefillAttempt | None = None
         self._keep_alive: KeepAlive | None = None
@@ -114,24 +118,22 @@ class Exchange:
         self._start = start
         if self.state is not KEPT_ALIVE:
             self.state = CALLING
+        # Both are looked up now, so that a prefill is not lost if its decode engine is removed meanwhile.
+        self._worker = self._find_worker(start.flight)
+        if self._worker is None:
+            return
         if start.prefill_flight is None:
-            self._call_engine(start, {})
-        elif self._is_listed(start.prefill_flight):
-            try:
-                prefill = PrefillAttempt(self._relay.engines, start, start.prefill_flight, self.request, self)
-            except ApiError as error:
-                return self.on_error(error)
-            self._prefill = prefill
-            if prefill.pairing is not None:
-                self._call_engine(start, prefill.pairing)
+            self._call_engine({})
+        elif (reader := self._find_worker(start.prefill_flight)) is not None:
+            self._call_prefill_engine(reader, start, start.prefill_flight)
 
     # Its attempts call these.
 
     def on_prefill_done(self, flight: Flight, pairing: Changes | None) -> None:
-        driver, start, self._prefill = self._relay.driver, self._start, None
+        driver, self._prefill = self._relay.driver, None
         driver.tell(driver.core.on_prefill_done, flight)
-        if pairing is not None and start is not None:
-            self._call_engine(start, pairing)
+        if pairing is not None:
+            self._call_engine(pairing)
 
     def on_whole_answer(self, reply: Reply, answer_id: object) -> None:
         if self.state is KEPT_ALIVE:
@@ -165,8 +167,8 @@ class Exchange:
     def on_failure(self, failure: Failure) -> None:
         """If no retry follows, the client gets the engine's error unchanged, where there is one."""
         driver, error = self._relay.driver, failure.error
-        culprit = None if failure.fault is Fault.REQUEST else failure.flight
-        busy = failure.fault is Fault.BUSY_ENGINE
+        culprit = None if failure.blame is Blame.REQUEST else failure.flight
+        busy = failure.blame is Blame.BUSY_ENGINE
         if self.state is ENDED:
             return
         if culprit is not None and driver.core.may_retry(culprit, busy):
@@ -225,22 +227,30 @@ class Exchange:
 
     # Inside.
 
-    def _call_engine(self, start: Start, pairing: Changes) -> None:
-        if self._is_listed(start.flight):
-            try:
-                holds_opening = self._keep_alive is not None
-                self._attempt = Attempt(
-                    self._relay.engines, start, self.request, pairing, self, holds_opening
-                )
-            except ApiError as error:
-                self.on_error(error)
+    def _call_prefill_engine(self, worker: Worker, start: Start, flight: Flight) -> None:
+        try:
+            self._prefill = PrefillAttempt(self._relay.engines, worker, start, flight, self.request, self)
+        except Exception as error:
+            return self.on_error(as_api_error(error, self.request.http))
+        if self._prefill.pairing is not None:
+            self._call_engine(self._prefill.pairing)
 
-    def _is_listed(self, flight: Flight) -> bool:
-        """An engine may be removed between the decision and the call. That counts as finding it busy."""
-        if flight.engine.name in self._relay.engines.workers:
-            return True
-        self.on_failure(Failure(flight, Fault.BUSY_ENGINE, ApiError(503, "The engine was removed.")))
-        return False
+    def _call_engine(self, pairing: Changes) -> None:
+        worker, start, request = self._worker, self._start, self.request
+        if worker is None or start is None:
+            return
+        holds_opening = self._keep_alive is not None
+        try:
+            self._attempt = Attempt(self._relay.engines, worker, start, request, pairing, self, holds_opening)
+        except Exception as error:
+            self.on_error(as_api_error(error, request.http))
+
+    def _find_worker(self, flight: Flight) -> Worker | None:
+        """An engine may be removed between the decision and the start. That counts as finding it busy."""
+        worker = self._relay.engines.workers.get(flight.engine.name)
+        if worker is None:
+            self.on_failure(Failure(flight, Blame.BUSY_ENGINE, ApiError(503, "The engine was removed.")))
+        return worker
 
     def _note_owner(self, answer_id: object) -> None:
         if self.request.api.stores_answers and self._attempt is not None:
@@ -276,7 +286,7 @@ class Exchange:
             self._attempt.close()
         if self._prefill is not None:
             self._prefill.close()
-        self._attempt = self._prefill = self._start = None
+        self._attempt = self._prefill = self._start = self._worker = None
 
     def _end(self, outcome: Outcome, culprit: Flight | None = None) -> None:
         if self.state is ENDED:

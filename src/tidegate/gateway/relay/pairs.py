@@ -9,7 +9,7 @@ from tidegate.core.decisions import Start
 from tidegate.core.engines.state import Flight
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import Reply
-from tidegate.gateway.relay.attempt import Engines, Failure, Fault
+from tidegate.gateway.relay.attempt import Blame, Engines, Failure
 from tidegate.gateway.relay.outgoing import Changes, Outgoing
 from tidegate.wire.answers import read_answer
 from tidegate.wire.apis import NATIVE
@@ -35,11 +35,17 @@ class PrefillAttempt:
     """Owns the connection to the prefill engine, and its answer, which the client never sees."""
 
     def __init__(
-        self, engines: Engines, start: Start, flight: Flight, request: Outgoing, listener: PrefillListener
+        self,
+        engines: Engines,
+        worker: Worker,
+        start: Start,
+        flight: Flight,
+        request: Outgoing,
+        listener: PrefillListener,
     ) -> None:
         self._engines, self._flight, self._listener = engines, flight, listener
         self._status, self._answer = 0, bytearray()
-        worker = self._worker = engines.workers[flight.engine.name]
+        self._worker = worker
         # What both halves carry, if they run side by side.
         self.pairing = _meeting_place(request, worker) if worker.dialect.pairing == "concurrent" else None
         changes = request.changes_for(worker.dialect, start.ticket.model.card)
@@ -82,7 +88,7 @@ class PrefillAttempt:
         self._fail(ApiError(504, "The prefill engine did not answer in time."))
 
     def _fail(self, error: Reply | ApiError) -> None:
-        self._listener.on_failure(Failure(self._flight, Fault.of_status(error.status), error))
+        self._listener.on_failure(Failure(self._flight, Blame.of_status(error.status), error))
 
 
 def _one_token_only(request: Outgoing) -> Changes:

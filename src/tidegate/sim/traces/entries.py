@@ -54,7 +54,7 @@ class Entry(NamedTuple):
     row: Row
 
 
-class Fields(Struct):
+class LineFields(Struct):
     time: str | float
     prompt_tokens: Tokens
     output_tokens: Tokens
@@ -92,7 +92,7 @@ class Columns:
     def entry(self, line: int, values: dict[str, Any]) -> Entry:
         """`values` are by field."""
         try:
-            fields = msgspec.convert(values, Fields, strict=False)
+            fields = msgspec.convert(values, LineFields, strict=False)
         except msgspec.ValidationError as error:
             cause, _, path = str(error).partition(" - at `$.")
             field = re.split(r"[\[`]", path)[0]

@@ -7,17 +7,15 @@ least prompt work times sequences. A product needs no weights to tune.
 from collections.abc import Iterator
 from functools import partial
 
+from tidegate.core import tuning
 from tidegate.core.engines.state import EngineState
-from tidegate.core.pacing.prefill_pace import REQUEST_OVERHEAD_TOKENS
 from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.policies.contract import Candidate, Policy
 from tidegate.core.types.ticket import Ticket
 
 SAMPLE = 4
-WORTH_WAITING_S = 0.05  # recomputing a prefix must cost at least this much
-LONGEST_WAIT_S = 1.0
-PATIENCE = 0.7  # the share of its time to spare that a request may spend on waiting for a holder
-_PASSING = (Hold.PREFILL, Hold.SLOTS, Hold.KV, Hold.STREAMS, Hold.RESERVED)
+REQUEST_TOKENS = 32  # what any request counts as, so that a wholly cached one still minds the load
+_PASSING = (Hold.PREFILL, Hold.SLOTS, Hold.KV, Hold.STREAMS, Hold.RESERVED, Hold.ENGINE_QUEUE)
 
 
 class Auto(Policy):
@@ -36,19 +34,20 @@ class Auto(Policy):
             yield Candidate(engine, "prefix" if engine is holder else "least_delay")
 
     def _delay(self, ticket: Ticket, now: float, engine: EngineState) -> float:
-        engine.prefill.advance(now)
         own_tokens = ticket.prompt_tokens - self.prefixes.cached_tokens(engine, ticket)
-        work_tokens = engine.prefill.pending_work_tokens + own_tokens + REQUEST_OVERHEAD_TOKENS
+        work_tokens = engine.pacer.backlog_tokens(now) + own_tokens + REQUEST_TOKENS
         return work_tokens * (self.load(engine, ticket, now) + 1)
 
     def _should_wait(self, holder: EngineState, other: EngineState, ticket: Ticket, now: float) -> bool:
         if self.pool.closed.get(holder) not in _PASSING or not self.settings.pacing:
             return False
         arrival_s = ticket.arrival.time_s
-        if now - arrival_s >= min(LONGEST_WAIT_S, (ticket.start_by_s - arrival_s) * PATIENCE):
+        if now - arrival_s >= min(
+            tuning.PREFIX_WAIT_S, (ticket.start_by_s - arrival_s) * (1 - tuning.QUEUE_SHARE)
+        ):
             return False
         cached_tokens = self.prefixes.cached_tokens
         lost_tokens = cached_tokens(holder, ticket) - cached_tokens(other, ticket)
-        if lost_tokens * other.prefill.token_s <= WORTH_WAITING_S:
+        if lost_tokens * other.pacer.costs.token_s <= other.pacer.gap_s():  # it would not be noticed
             return False
         return all(engine.flights for engine in self.pool.open)  # an idle engine's time is free

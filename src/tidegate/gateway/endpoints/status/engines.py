@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from tidegate.core.dispatcher import Dispatcher
 from tidegate.core.engines.caps import EngineMetrics
 from tidegate.core.engines.state import EngineState
-from tidegate.core.placement import holds as pacing
+from tidegate.core.placement.holds import Hold
 from tidegate.core.settings import Settings
 from tidegate.fleet.worker import Worker
 
@@ -31,9 +31,10 @@ class EngineReading(Struct):
     load: EngineMetrics
     report_age_s: float | None
     limits: list[Limit]
+    unlimited: dict[str, float]  # the load against each learned limit that has not been found
     utilization: float
     held_by: list[str]
-    prefill_tokens_per_s: float
+    prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
 
 
@@ -44,6 +45,8 @@ def read_engines(workers: Mapping[str, Worker], dispatcher: Dispatcher, now: flo
 def read_engine(worker: Worker, dispatcher: Dispatcher, now: float) -> EngineReading:
     engine, settings = worker.engine, dispatcher.settings
     load = _load(engine, settings, now)
+    pacer, learned = engine.pacer, _learned_limits(engine, dispatcher, now)
+    gap_s = pacer.gap_s()
     return EngineReading(
         url=worker.url,
         role=engine.role,
@@ -53,11 +56,15 @@ def read_engine(worker: Worker, dispatcher: Dispatcher, now: float) -> EngineRea
         problem=worker.problem,
         load=load,
         report_age_s=now - engine.last_snapshot.received_s if engine.last_snapshot else None,
-        limits=[*_fixed_limits(engine, load, dispatcher), *_learned_limits(engine, settings, now)],
+        limits=[
+            *_fixed_limits(engine, load, dispatcher),
+            *(each for each in learned if each.most < math.inf),
+        ],
+        unlimited={each.name: each.used for each in learned if each.most == math.inf},
         utilization=utilization(engine, dispatcher, now),
         held_by=held_by(engine, dispatcher),
-        prefill_tokens_per_s=1 / max(engine.prefill.token_s, 1e-9),
-        decode_tokens_per_s=engine.decode.tokens_per_s or None,
+        prefill_tokens_per_s=1 / pacer.costs.token_s if pacer.costs.token_s else None,
+        decode_tokens_per_s=max(1, min(engine.sequences, pacer.ceiling.sequences)) / gap_s if gap_s else None,
     )
 
 
@@ -77,10 +84,9 @@ def utilization(engine: EngineState, dispatcher: Dispatcher, now: float) -> floa
         return 1.0
     if not engine.flights and engine.snapshot(now, dispatcher.settings.report_stale_s) is None:
         return 0.0
-    settings = dispatcher.settings
-    limits = _fixed_limits(engine, _load(engine, settings, now), dispatcher)
-    shares = [limit.used / limit.most for limit in (*limits, _prefill_limit(engine))]
-    return min(1.0, max(*shares, _pace_share(engine, now)))
+    load = _load(engine, dispatcher.settings, now)
+    limits = (*_fixed_limits(engine, load, dispatcher), *_learned_limits(engine, dispatcher, now))
+    return min(1.0, max((limit.used / limit.most for limit in limits), default=0.0))
 
 
 def _state(engine: EngineState, now: float) -> str:
@@ -92,14 +98,14 @@ def _state(engine: EngineState, now: float) -> str:
 
 
 def _load(engine: EngineState, settings: Settings, now: float) -> EngineMetrics:
-    return EngineMetrics.observe(engine, engine.snapshot(now, settings.report_stale_s))
+    return EngineMetrics.observe(engine, engine.snapshot(now, settings.report_stale_s), now)
 
 
 def _fixed_limits(engine: EngineState, load: EngineMetrics, dispatcher: Dispatcher) -> Iterator[Limit]:
     if slots := engine.info.max_sequences:
-        yield Limit(pacing.Hold.SLOTS, max(engine.sequences, load.running_requests or 0), slots)
+        yield Limit(Hold.SLOTS, max(engine.sequences, load.running_requests or 0), slots)
     if (capacity_tokens := engine.info.kv_capacity_tokens) and load.kv_tokens is not None:
-        yield Limit(pacing.Hold.KV, load.kv_tokens, capacity_tokens)
+        yield Limit(Hold.KV, load.kv_tokens, capacity_tokens)
     # An engine in several buckets is full only at the highest of their caps.
     by_group = {pool.limits for pool in dispatcher.directory.pools_of(engine)} or {dispatcher.settings.limits}
     for metric, used in structs.asdict(load).items():
@@ -108,26 +114,26 @@ def _fixed_limits(engine: EngineState, load: EngineMetrics, dispatcher: Dispatch
             yield Limit(f"max_{metric}", used, max(caps))
 
 
-def _learned_limits(engine: EngineState, settings: Settings, now: float) -> Iterator[Limit]:
-    if settings.pacing:
-        yield _prefill_limit(engine)
-        snapshot, gap_s = engine.snapshot(now, settings.report_stale_s), engine.decode.target_gap_s(None, now)
-        most = pacing.sequence_limit(engine, snapshot, gap_s)
-        if math.isfinite(most):
-            yield Limit(pacing.Hold.STREAMS, engine.sequences, max(1, int(most)))
+def _learned_limits(engine: EngineState, dispatcher: Dispatcher, now: float) -> list[Limit]:
+    """The pacer's own figures. A limit is infinite while nothing shows that more load would hurt."""
+    if not dispatcher.settings.pacing:
+        return []
+    pacer, stall_token_s = engine.pacer, engine.pacer.costs.stall_token_s
+    most_tokens = math.inf
+    if stall_token_s and (last := next(reversed(engine.flights), None)):  # for a request like the last one
+        most_tokens = max(
+            1, round(pacer.backlog_limit_s(last.ticket, last.uncached_tokens, now) / stall_token_s)
+        )
+    return [
+        Limit(Hold.PREFILL, round(pacer.backlog_tokens(now)), most_tokens),
+        Limit(Hold.STREAMS, engine.sequences, pacer.streams_on_tightest_pace(now)),
+        Limit(Hold.ENGINE_QUEUE, engine.sequences, _sequence_limit(engine, now)),
+    ]
 
 
-def _prefill_limit(engine: EngineState) -> Limit:
-    """In prompt tokens that it has yet to read."""
-    prefill = engine.prefill
-    most_tokens = prefill.horizon_s / max(prefill.token_s, 1e-9)
-    return Limit(pacing.Hold.PREFILL, prefill.pending_work_tokens, max(1, round(most_tokens)))
-
-
-def _pace_share(engine: EngineState, now: float) -> float:
-    """How far its gap between tokens has gone, from its best toward the target."""
-    decode = engine.decode
-    target_s = decode.target_gap_s(None, now)
-    if target_s is None or not decode.tokens_per_s or target_s <= decode.best_gap_s:
-        return 0.0
-    return (engine.sequences / decode.tokens_per_s - decode.best_gap_s) / (target_s - decode.best_gap_s)
+def _sequence_limit(engine: EngineState, now: float) -> float:
+    """The hidden limit, with the places past it that a request like the latest one may take."""
+    pacer, latest = engine.pacer, next(reversed(engine.flights), None)
+    if latest is None or pacer.ceiling.sequences == math.inf:
+        return pacer.ceiling.sequences
+    return pacer.sequence_limit(latest.ticket, now)

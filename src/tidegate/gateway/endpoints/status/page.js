@@ -8,7 +8,7 @@ const TONES = ["bad", "warn", "violet", "tide", "good", "faint"];
 const STATE_TONES = { ready: "good", draining: "warn" };
 const CAUSES = {
   prefill: "enough prompts are being read to keep the engine busy",
-  engine_queue: "the engine's own queue is not empty",
+  engine_queue: "one more request would wait in the engine's own queue",
   slots: "every sequence slot is taken",
   kv: "the KV cache has no room for the next prompt",
   streams: "one more request would slow the running answers too much",

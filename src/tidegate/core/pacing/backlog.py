@@ -1,0 +1,36 @@
+"""The prompt tokens that an engine has been sent and has yet to read."""
+
+
+class Backlog:
+    """Owns two positions in the line of all prompt tokens: how far it has been sent, and how far read.
+
+    A first token shows how far the engine has read. In between, it is presumed to take `token_s` for each.
+    """
+
+    def __init__(self) -> None:
+        self.sent_tokens = 0
+        self._confirmed_tokens = 0
+        self._read_tokens = self._as_of_s = 0.0
+
+    def read_tokens(self, token_s: float, now: float) -> float:
+        if not token_s:
+            return self.sent_tokens
+        read_tokens = self._read_tokens + (now - self._as_of_s) / token_s
+        return read_tokens if read_tokens < self.sent_tokens else self.sent_tokens
+
+    def add(self, tokens: int, read_tokens: float, now: float) -> int:
+        """Returns the position of the prompt's end."""
+        self._read_tokens, self._as_of_s = read_tokens, now
+        self.sent_tokens += tokens
+        return self.sent_tokens
+
+    def confirm(self, position: int, now: float) -> None:
+        """It has read exactly this far, unless a later prompt has overtaken this one."""
+        if position >= self._confirmed_tokens:
+            self._read_tokens = self._confirmed_tokens = position
+            self._as_of_s = now
+
+    def drop(self, position: int, tokens: int, read_tokens: float, now: float) -> None:
+        """A request has ended, so whatever seemed unread of its prompt is not to be read any more."""
+        if position > read_tokens:
+            self._read_tokens, self._as_of_s = read_tokens + min(tokens, position - read_tokens), now

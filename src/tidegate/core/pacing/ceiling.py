@@ -1,0 +1,73 @@
+"""A limit on sequences that an engine has and does not report, found from the requests that wait there."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from tidegate.core import tuning
+
+
+class Vote(NamedTuple):
+    """What one request or report shows of the limit. `at_most` is infinite unless something had to wait."""
+
+    at_least: int
+    at_most: float = math.inf
+
+    @property
+    def estimate(self) -> int:
+        return self.at_least if self.at_most == math.inf else math.ceil((self.at_least + self.at_most) / 2)
+
+
+class Ceiling:
+    """Owns the recent votes, the limit that they give, and the schedule of probes.
+
+    A probe sends a little past the limit, to see whether it still holds. Each one risks a late answer, so
+    they get rarer as the votes agree.
+    """
+
+    def __init__(self) -> None:
+        self.sequences = math.inf  # until two requests have waited
+        self.votes: deque[Vote] = deque(maxlen=tuning.FEW_SAMPLES + 1)
+        self.ends = 0  # since the limit was found
+        self._estimate = math.inf
+        self._agreeing = 0
+        self._probe_due_ends, self._probe_due_s = 0.0, math.inf
+        self._unanswered_probes = 0
+
+    def probe_depth(self, now: float) -> int:
+        """How far past the limit to go, or 0 if no probe is due. It doubles until something has to wait."""
+        if self.ends < self._probe_due_ends and now < self._probe_due_s:
+            return 0
+        return max(1, int(self.sequences * tuning.SMALL_PART)) << self._unanswered_probes
+
+    def on_probe(self, now: float) -> None:
+        self._unanswered_probes = min(self._unanswered_probes + 1, tuning.FEW_SAMPLES)
+        self._schedule_probe(now)
+
+    def on_end(self) -> None:
+        self.ends = self.ends + 1 if self.sequences < math.inf else 0
+
+    def vote(self, vote: Vote, now: float) -> None:
+        has_waited = vote.at_most < math.inf
+        if not has_waited and vote.at_least <= self._estimate:
+            return
+        votes = self.votes
+        votes.append(Vote(vote.at_least, max(vote)))
+        waits = sum(each.at_most < math.inf for each in votes)
+        if not waits or 2 * waits < len(votes) - 1:
+            votes.clear()
+            self._estimate = self.sequences = math.inf
+            return
+        median = sorted(each.estimate for each in votes)[len(votes) // 2]
+        limit = self._estimate = max(1, median, vote.at_least)
+        self.sequences = limit if waits > 1 else math.inf
+        self._agreeing = sum((least <= limit <= most < math.inf) - (least > limit) for least, most in votes)
+        if has_waited:
+            self._unanswered_probes = 0
+            self._schedule_probe(now)
+
+    def _schedule_probe(self, now: float) -> None:
+        """Not before the engine has turned over once, or the last probe could not have been answered."""
+        wait_ends = min(tuning.FEW_SAMPLES * 2.0 ** (self._agreeing - 1), 2 * tuning.MEMORY_SAMPLES)
+        self._probe_due_ends = self.ends + max(wait_ends, self._estimate)
+        self._probe_due_s = now + tuning.MEMORY_S * max(1, self._agreeing)

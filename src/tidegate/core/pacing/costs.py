@@ -1,0 +1,106 @@
+"""What an engine's time goes into, learned by regression from how long its requests take.
+
+Two explanations compete. On a *shared* engine, requests take time from each other: each sequence lengthens
+a step, and each prompt stalls every stream. On an *isolated* one, such as a hosted API, they do not. Load
+costs nothing until requests have been seen to overlap, and the shared explanation fits them.
+"""
+
+from typing import NamedTuple
+
+from tidegate.core import tuning
+from tidegate.core.pacing.regression import Regression
+
+_SHORTEST_S = 1e-6
+
+
+class Span(NamedTuple):
+    """What an engine does during one stretch of a request's life."""
+
+    starts: int = 0  # 1 if the stretch begins when the request is sent
+    own_tokens: float = 0.0  # of its prompt
+    other_tokens: float = 0.0  # of other prompts, read before it or while it decodes
+    steps: float = 0.0
+    other_sequences: float = 0.0  # in each of those steps
+
+
+class Timing(NamedTuple):
+    span: Span
+    took_s: float
+    weight: float = 1.0
+
+
+class Costs:
+    """Owns one engine's costs, and the two regressions that give them."""
+
+    def __init__(self) -> None:
+        self.start_s = 0.0  # the latency of any request
+        self.token_s = 0.0  # to read one token of a prompt
+        self.stall_token_s = 0.0  # what that token costs every other request
+        self.step_s = 0.0
+        self.sequence_s = 0.0  # what each further sequence adds to a step
+        self.error = 0.0  # of its predictions, as a share
+        self._clear()
+
+    def gap_s(self, other_sequences: float) -> float:
+        return self.step_s + self.sequence_s * other_sequences
+
+    def predict_s(self, span: Span) -> float:
+        starts, own_tokens, other_tokens, steps, other_sequences = span
+        prompts_s = own_tokens * self.token_s + other_tokens * self.stall_token_s
+        return starts * self.start_s + prompts_s + steps * self.gap_s(other_sequences)
+
+    def learn(self, timing: Timing) -> None:
+        self._add(timing)
+        self._fit()
+
+    def presume_step(self, step_s: float, steps: float) -> None:
+        """Lean toward this step on a shared engine, as if a lone answer had shown it."""
+        self._shared.add((0, steps, 0, 0), steps * step_s, steps * self.step_s, 1.0, 1.0)
+
+    def relearn(self, timings: list[Timing]) -> None:
+        """Forget all but these."""
+        self._clear()
+        for timing in timings:
+            self._add(timing)
+        self._fit()
+
+    def fade(self, keep: float) -> None:
+        """The costs stand, but the next timings move them more."""
+        self._keep *= keep
+
+    def _clear(self) -> None:
+        step, load, start = (tuning.RIDGE * tuning.RIDGE_RATIO**power for power in range(3))
+        self._shared, self._isolated = Regression((load, step, start, load)), Regression((load, step, load))
+        self.samples = 0
+        self._overlaps = 0.0  # a fading count of the timings that were taken beside other requests
+        self._keep = tuning.KEEP
+
+    def _add(self, timing: Timing) -> None:
+        span, took_s, weight = timing
+        starts, own_tokens, other_tokens, steps, other_sequences = span
+        # An error counts in proportion, and never as more than the whole. So no timing outweighs the others.
+        # One of few steps counts for little: it is off by the part of a step that it happened to meet.
+        unit_s = max(took_s, self.predict_s(span), _SHORTEST_S) + tuning.FEW_SAMPLES * self.gap_s(
+            other_sequences
+        )
+        keep, self._keep = self._keep, tuning.KEEP
+        shared_terms = (own_tokens + other_tokens, steps, starts, steps * other_sequences)
+        self._shared.add(shared_terms, took_s, unit_s, weight, keep)
+        self._isolated.add((own_tokens, steps, starts), took_s, unit_s, weight, keep)
+        self._overlaps = self._overlaps * keep + bool(round(other_sequences) or other_tokens)
+        self.samples += 1
+
+    def _fit(self) -> None:
+        shared, isolated = self._shared, self._isolated
+        shared.fit()
+        isolated.fit()
+        # Most engines are shared, so that wins a near tie. But to be adopted it needs something to explain.
+        unexplained = isolated.error**2 * tuning.ERROR_MARGIN - (
+            0 if self.stall_token_s or self.sequence_s else tuning.NOISE**2
+        )
+        if self._overlaps > 1 and shared.error**2 < unexplained:
+            self.token_s, self.step_s, self.start_s, self.sequence_s = shared.weights
+            self.stall_token_s, self.error = self.token_s, shared.error
+        else:
+            self.token_s, self.step_s, self.start_s = isolated.weights
+            self.stall_token_s, self.sequence_s, self.error = 0.0, 0.0, isolated.error

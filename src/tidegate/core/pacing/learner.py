@@ -1,0 +1,219 @@
+"""Turns first tokens, ends and load reports into what is known of an engine: its costs and its ceiling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from tidegate.core import tuning
+from tidegate.core.pacing.ceiling import Ceiling, Vote
+from tidegate.core.pacing.costs import Costs, Span, Timing
+from tidegate.core.pacing.lone_step import LoneStep
+from tidegate.core.pacing.workload import Notes, Workload
+from tidegate.core.types.outcomes import Usage
+from tidegate.core.types.ratio import Ratio
+from tidegate.core.types.work import Work
+
+
+class Learner:
+    """Owns everything that is learned about one engine. An engine that is replaced gets a new one.
+
+    Engines of one model are usually alike, so each lends its first lessons to siblings that have few yet.
+    """
+
+    def __init__(self, workload: Workload) -> None:
+        self.costs = Costs()
+        self.ceiling = Ceiling()
+        self.first_token_error = Ratio()  # as a share
+        self.first_token_error.add(1, 1, 0)  # in doubt until seen
+        self.tokens_per_event = Ratio(1.0)
+        self.uncached_tokens = Ratio()  # of a request
+        self.has_reports = False
+        self.first_tokens = self.own_timings = 0
+        self._workload = workload
+        self._first_timings: list[Timing] = []
+        self.proven_sequences = 0.0  # so many have run at once, for certain
+        self._lone_step = LoneStep()
+        self._doubts = 0
+        self._first_sampled_s = self._end_sampled_s = -math.inf
+
+    @property
+    def is_new(self) -> bool:
+        return self.own_timings < tuning.MEMORY_SAMPLES
+
+    def first_span(self, own_tokens: int, tokens_ahead: float, running: float) -> Span:
+        """Up to a first token. On a busy engine, half of the step under way comes before its own."""
+        return Span(
+            1, own_tokens, tokens_ahead, 1.5 if running else 1, min(running, self.ceiling.sequences - 1)
+        )
+
+    def first_span_of(self, work: Work) -> Span:
+        notes = self._workload.notes[work]
+        return self.first_span(work.uncached_tokens, notes.tokens_ahead, notes.running_ahead)
+
+    def first_token_s(self, work: Work) -> float:
+        """How long its first token should take, if it finds a slot."""
+        return self.costs.predict_s(self.first_span_of(work))
+
+    def on_first_token(self, work: Work, siblings: Collection[Learner], now: float) -> None:
+        if now - self._first_sampled_s < tuning.SAMPLE_GAP_S:
+            return
+        self._first_sampled_s = now
+        workload, notes = self._workload, self._workload.notes[work]
+        self.proven_sequences = max(self.proven_sequences, workload.streaming_sequences)
+        took_s, expected_s = now - work.started_s, self.first_token_s(work)
+        error_s = expected_s * self.first_token_error.value * tuning.ERROR_MARGIN
+        has_waited = self._look_for_wait(work, expected_s, error_s, siblings, now)
+        found_slot = (
+            notes.sequences_ahead < self.ceiling.sequences
+            or (self.has_reports and not notes.seen_waiting)
+            or not workload.ends_between(work.started_s, now)
+        )
+        if found_slot and not has_waited and took_s > 0:
+            self.first_tokens += 1
+            self.first_token_error.add(abs(took_s - expected_s) / max(took_s, expected_s), 1, tuning.KEEP)
+            self._learn(Timing(self.first_span_of(work), took_s), siblings)
+
+    def on_answer(
+        self, work: Work, usage: Usage | None, read_tokens: float, siblings: Collection[Learner], now: float
+    ) -> None:
+        notes = self._workload.notes[work]
+        if now - self._end_sampled_s < tuning.SAMPLE_GAP_S or now <= notes.since_s or work.has_slow_reader:
+            return
+        if usage is None and work.first_token_s is None:
+            return
+        self._end_sampled_s = now
+        own_tokens = self._read_usage(work, usage) if usage else work.uncached_tokens
+        steps = max(0.0, (usage.output_tokens if usage else work.events) / work.sequences - 1)
+        others = max(0.0, self._workload.mean_running(notes, now) - 1)
+        other_tokens: float = self._workload.seen_read_tokens - notes.seen_read_tokens
+        if work.first_token_s is None:
+            other_tokens = max(0.0, read_tokens - notes.read_tokens)
+        span = Span(0, 0, other_tokens, steps, others)
+        self._doubt_slow_step(work, span, now - notes.since_s, now)
+        if work.first_token_s is None:
+            self._on_whole_answer(work, notes, span._replace(starts=1, own_tokens=own_tokens), siblings, now)
+        elif steps:
+            self._learn(Timing(span, now - notes.since_s), siblings)
+
+    def on_report(self, running: int, is_full: bool, now: float) -> None:
+        self.proven_sequences = max(self.proven_sequences, running)
+        self.ceiling.vote(Vote(running, running if is_full else math.inf), now)
+
+    def _read_usage(self, work: Work, usage: Usage) -> int:
+        """Returns the prompt tokens that the engine really read."""
+        if work.events > work.sequences:
+            later_tokens = max(usage.output_tokens, work.events) - work.sequences
+            self.tokens_per_event.add(later_tokens, work.events - work.sequences, tuning.KEEP)
+        if usage.cached_tokens is None:
+            return work.uncached_tokens
+        cached_tokens = round(usage.cached_tokens / max(usage.prompt_tokens, 1) * work.prompt_tokens)
+        return max(0, work.prompt_tokens - cached_tokens)
+
+    def _doubt_slow_step(self, work: Work, span: Span, took_s: float, now: float) -> None:
+        """Under steady overload, the time of load looks like a slow step, which no hold could mend.
+
+        So a step that alone would miss the target is believed only from answers at very different loads.
+        Until then the load is blamed, a few times, which lowers it.
+        """
+        if span.steps >= tuning.FEW_SAMPLES:
+            self._lone_step.add(span.other_sequences, took_s / span.steps)
+        _, gap_target_s = work.ticket.paced_targets(now)
+        if span.steps and self.costs.step_s > gap_target_s * (1 - tuning.QUEUE_SHARE):
+            step_s = self._lone_step.estimate_s
+            if step_s is None and self._doubts < tuning.FEW_SAMPLES:
+                step_s, self._doubts = gap_target_s / 2, self._doubts + 1
+            if step_s is not None and step_s < self.costs.step_s * (1 - tuning.SMALL_PART):
+                self.costs.presume_step(step_s, span.steps)
+
+    def _on_whole_answer(
+        self, work: Work, notes: Notes, span: Span, siblings: Collection[Learner], now: float
+    ) -> None:
+        """It shows no first token, so a wait shows only as more time than its tokens explain."""
+        took_s, first_steps = now - notes.since_s, self.first_span_of(work).steps
+        other_tokens = max(0.0, span.other_tokens - work.uncached_tokens)
+        span = span._replace(other_tokens=other_tokens, steps=span.steps + first_steps)
+        if not self.has_reports:
+            service_s = self._service_s(span, took_s, siblings)
+            error_s = service_s * self.costs.error * tuning.ERROR_MARGIN
+            has_waited = self._look_for_wait(work, service_s, error_s, siblings, now)
+            if has_waited or notes.sequences_ahead >= self.ceiling.sequences:
+                return
+        self._learn(Timing(span, took_s), siblings)
+
+    def _service_s(self, span: Span, took_s: float, siblings: Collection[Learner]) -> float:
+        """How long it should have run, once it had a slot."""
+        costs = self.costs
+        # Other prompts were read during any wait too, and only their part of the rest stalled it.
+        unstalled_share = max(1 - span.other_tokens * costs.stall_token_s / took_s, tuning.SMALL_PART)
+        service_s = costs.predict_s(span._replace(other_tokens=0)) / unstalled_share
+        if (
+            self.is_new and self.ceiling.votes and span.other_sequences
+        ):  # some of the others may only have been waiting
+            share = min(1.0, max(0.0, self._likely_sequences(siblings) - 1) / span.other_sequences)
+            span = span._replace(
+                other_tokens=span.other_tokens * share, other_sequences=span.other_sequences * share
+            )
+        return min(service_s, costs.predict_s(span))
+
+    def _look_for_wait(
+        self, work: Work, service_s: float, error_s: float, siblings: Collection[Learner], now: float
+    ) -> bool:
+        """Whether it had to wait for a slot. Where no report tells, that is also a vote on the ceiling.
+
+        It began `service_s` ago. Whatever was sent before it and had not ended by then was running too.
+        """
+        workload, sent_s = self._workload, work.started_s
+        ahead, (older, outranked) = workload.notes[work].sequences_ahead, workload.older_than(work)
+        fading = 1 - 1 / (tuning.MEMORY_SAMPLES * tuning.FEW_SAMPLES)
+        self.proven_sequences = max(self.proven_sequences * fading, older + work.sequences)
+        error_s += self.costs.gap_s(min(ahead, self.ceiling.sequences))
+        earliest_s, latest_s = now - service_s - error_s, now - service_s + error_s
+        could_wait = ahead + 1 > self.proven_sequences and workload.ends_between(sent_s, now) > 0
+        has_waited = could_wait and self.costs.samples > 2 and earliest_s > sent_s
+        if self.has_reports:
+            return has_waited
+        at_least = max(older + work.sequences, workload.streaming_sequences)
+        if latest_s >= sent_s:  # or else the costs are wrong, and tell nothing
+            freed = max(workload.ends_between(sent_s, latest_s), has_waited)
+            at_least = max(at_least, ahead - freed - outranked + 1)
+        vote = Vote(at_least)
+        if has_waited:
+            at_least = max(at_least, round(self._likely_sequences(siblings)))
+            vote = Vote(at_least, ahead - workload.ends_between(sent_s, earliest_s))
+        if has_waited and len(self.ceiling.votes) <= 2:
+            for sibling in siblings:
+                if sibling is not self and sibling._may_share_ceiling(vote):
+                    sibling._vote(vote._replace(at_least=max(at_least, round(sibling.proven_sequences))), now)
+        self._vote(vote, now)
+        return has_waited
+
+    def _likely_sequences(self, siblings: Collection[Learner]) -> float:
+        """What it has been seen to run, or a sibling that is not far from it. Few answers prove little."""
+        near = (self.proven_sequences + 1) * tuning.ERROR_MARGIN
+        proven = (sibling.proven_sequences for sibling in (self, *siblings))
+        return max(sequences for sequences in proven if sequences <= near)
+
+    def _may_share_ceiling(self, vote: Vote) -> bool:
+        has_none = self.is_new and not self.has_reports and self.ceiling.sequences == math.inf
+        return has_none and self.proven_sequences <= max(vote)
+
+    def _vote(self, vote: Vote, now: float) -> None:
+        self.ceiling.vote(vote, now)
+        self._workload.most_running = self.ceiling.sequences
+
+    def _learn(self, timing: Timing, siblings: Collection[Learner]) -> None:
+        self.own_timings += 1
+        if self.own_timings <= tuning.FEW_SAMPLES:
+            self._first_timings.append(timing)
+            for sibling in siblings:
+                if sibling is not self and sibling._borrows:
+                    sibling.costs.learn(timing._replace(weight=timing.weight / 2))
+        if self.own_timings == tuning.FEW_SAMPLES:
+            self.costs.relearn(self._first_timings)
+        else:
+            self.costs.learn(timing)
+
+    @property
+    def _borrows(self) -> bool:
+        return self.own_timings < tuning.FEW_SAMPLES and self.costs.samples < tuning.MEMORY_SAMPLES / 2

@@ -1,0 +1,22 @@
+"""The gap that an answer would have on an idle engine, from answers at very different loads."""
+
+from tidegate.core import tuning
+
+
+class LoneStep:
+    """Owns the estimate, and the earlier answer that the next one is compared with."""
+
+    def __init__(self) -> None:
+        self.estimate_s: float | None = None
+        self._lightest: tuple[float, float] | None = None  # the other sequences beside it, and its gap
+
+    def add(self, other_sequences: float, gap_s: float) -> None:
+        seen = other_sequences, gap_s
+        (few, light_s), (many, heavy_s) = sorted((seen, self._lightest or seen))
+        if not round(other_sequences):
+            self.estimate_s, self._lightest = gap_s, seen
+            return
+        if many + 1 >= (few + 1) * tuning.ERROR_MARGIN:
+            at_zero_s = light_s - few * max(0.0, heavy_s - light_s) / (many - few)
+            self.estimate_s = at_zero_s if at_zero_s > 0 else None
+        self._lightest = few, light_s

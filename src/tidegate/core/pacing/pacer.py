@@ -1,0 +1,279 @@
+"""One engine's pacing: it follows the engine's events, and answers what one more request would do there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+from tidegate.core import tuning
+from tidegate.core.pacing.costs import Span
+from tidegate.core.pacing.learner import Learner
+from tidegate.core.pacing.risk import chance_late, presumed_tokens
+from tidegate.core.pacing.workload import Workload
+from tidegate.core.types.outcomes import Usage
+from tidegate.core.types.ticket import Ticket
+from tidegate.core.types.traffic import Traffic
+from tidegate.core.types.work import Work
+
+
+class Pacer:
+    """Owns one engine's workload and its learner. Its questions change nothing."""
+
+    def __init__(self) -> None:
+        self.workload = Workload()
+        self.siblings: dict[Pacer, None] = {}  # of the engines like it; the directory keeps it
+        self.foreign_waiters = 0  # other clients' sequences in the engine's own queue, by its last reports
+        self.forget()
+
+    # Questions about prompts.
+
+    def backlog_tokens(self, now: float) -> float:
+        workload = self.workload
+        presumed_tokens = workload.backlog.sent_tokens - self._read_tokens(now)
+        if len(workload.unstarted) < 2 or workload.sequences > self.ceiling.sequences:
+            return presumed_tokens
+        # Streams that have not begun are seen to be unread, unless they are overdue and may be broken.
+        oldest, second = islice(workload.unstarted, 2)
+        seen_tokens = (
+            workload.unstarted_tokens - oldest.uncached_tokens if now < self._due_s(second, now) else 0
+        )
+        return max(presumed_tokens, seen_tokens)
+
+    def backlog_s(self, now: float) -> float:
+        """How long the prompts at hand will keep other requests waiting."""
+        return self.backlog_tokens(now) * self.costs.stall_token_s if self.costs.stall_token_s else 0.0
+
+    def backlog_limit_s(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
+        """A few steps' worth, or less if a fresh request like this one would begin late behind that much."""
+        costs, arrival, running = self.costs, ticket.arrival, self.workload.running()
+        limit_s = tuning.BACKLOG_STEPS * costs.gap_s(max(0, running - 1)) + costs.start_s
+        if arrival.stream and arrival.ttft_target_s is not None and not ticket.oversized:
+            lone_s = self.lone_first_token_s(uncached_tokens)
+            spare_s = ticket.paced_targets(now)[0] - arrival.time_s - lone_s
+            steps_s = costs.predict_s(self.learner.first_span(uncached_tokens, 0, running)) - lone_s
+            if spare_s >= 0:
+                return min(limit_s, spare_s / self.first_token_margin(ticket.model.traffic) - steps_s)
+        return limit_s
+
+    def first_token_margin(self, traffic: Traffic) -> float:
+        """While capacity is short we allow for our own error, as a safer request could use the room."""
+        return 1 + self.learner.first_token_error.value * tuning.ERROR_MARGIN * traffic.scarcity
+
+    def pending_prompt_tokens(self, now: float) -> int:
+        """For the cap of that name: a prompt counts until it is seen to be read, or is presumed to be."""
+        unread = (work for work in self.workload.notes if work.first_token_s is None)
+        if not self.costs.samples:
+            return sum(work.uncached_tokens for work in unread)
+        return max(self.workload.unstarted_tokens, round(self.backlog_tokens(now)))
+
+    def first_token_s(self, uncached_tokens: int, now: float) -> float:
+        span = self.learner.first_span(uncached_tokens, self.backlog_tokens(now), self.workload.running())
+        return self.costs.predict_s(span)
+
+    def lone_first_token_s(self, uncached_tokens: int) -> float:
+        return self.costs.predict_s(Span(1, uncached_tokens, 0, 1))
+
+    # Questions about the engine's own queue.
+
+    def has_overdue_streams(self, now: float) -> bool:
+        """Whether two streams should have begun by now. One proves nothing.
+
+        They may both be broken, so one more is let through each time that their wait has doubled.
+        """
+        unstarted = self.workload.unstarted
+        if len(unstarted) < 2:
+            return False
+        (oldest, second), newest = islice(unstarted, 2), next(reversed(unstarted))
+        due_s = self._due_s(second, now)
+        return now > due_s and now - newest.started_s < max(newest.started_s, due_s) - oldest.started_s
+
+    def is_far_past_siblings(self) -> bool:
+        """A new engine that has shown no ceiling must not get all that its full siblings turn down."""
+        learner, sequences = self.learner, self.workload.sequences / tuning.ERROR_MARGIN
+        if not learner.is_new or sequences < learner.proven_sequences:
+            return False
+        ceilings = (sibling.ceiling.sequences for sibling in self.siblings)
+        return sequences >= max((each for each in ceilings if each < math.inf), default=math.inf)
+
+    def spare_places(self, ticket: Ticket, now: float) -> int:
+        """How many requests may wait on the engine once it is at its ceiling, this one among them."""
+        ceiling, costs, mean_tokens = self.ceiling, self.costs, max(ticket.model.traffic.lengths.mean, 1)
+        is_blind = not (ticket.arrival.stream or self.learner.has_reports)
+        if is_blind and ceiling.ends // max(ceiling.sequences, tuning.FEW_SAMPLES) % 4 == 0:
+            return 0  # one round in four: only an answer that did not wait tells what answers cost
+        prompt_tokens = self.learner.uncached_tokens.value
+        service_s = costs.predict_s(Span(1, prompt_tokens, 0, mean_tokens, ceiling.sequences - 1))
+        turnover_s = service_s / ceiling.sequences + prompt_tokens * costs.stall_token_s
+        turnovers = max(0.0, ticket.start_by_s - now) / turnover_s if turnover_s else math.inf
+        # The k-th waiter starts after k turnovers, give or take the root of k. Solved for two such errors.
+        in_time = (math.sqrt(1 + turnovers) - 1) ** 2
+        return int(min(in_time, tuning.SPARE_SEQUENCES + ceiling.sequences // mean_tokens))
+
+    def sequence_limit(self, ticket: Ticket, now: float) -> float:
+        """The ceiling, with the places past it that this request may take: spare ones, or a probe."""
+        ceiling, places = self.ceiling, self.spare_places(ticket, now)
+        depth = ceiling.probe_depth(now)
+        if depth and all(ticket.level >= work.ticket.level for work in self.workload.notes):
+            is_blind = not (ticket.arrival.stream or self.learner.has_reports)
+            places = places + depth if is_blind else max(places, 1)
+        return ceiling.sequences + places
+
+    # Questions about gaps.
+
+    def gap_s(self, more_sequences: int = 0) -> float:
+        """Of a step that reads no prompt."""
+        running = min(self.workload.sequences + more_sequences, self.ceiling.sequences)
+        return self.costs.gap_s(max(0, running - 1))
+
+    def turnover_stall_s(self, traffic: Traffic) -> float:
+        """What a sequence adds to each step in the long run, by the prompt of the one that replaces it."""
+        return self.costs.stall_token_s * self.learner.uncached_tokens.value / max(traffic.lengths.mean, 1)
+
+    def streams_on_pace(self, traffic: Traffic, target_s: float) -> float:
+        """The most sequences whose gap is expected to meet the target, while requests keep coming."""
+        sequence_s = self.costs.sequence_s + self.turnover_stall_s(traffic)
+        if not sequence_s or target_s <= self.costs.step_s:
+            return math.inf
+        return 1 + (target_s - self.costs.step_s) / sequence_s
+
+    def streams_on_tightest_pace(self, now: float) -> float:
+        """`streams_on_pace`, for the tightest target among the running answers that the engine can meet."""
+        targets = {
+            (work.ticket.model.traffic, work.ticket.paced_targets(now)[1]) for work in self.workload.notes
+        }
+        limit = min((self.streams_on_pace(*each) for each in targets), default=math.inf)
+        return int(limit) if limit < math.inf else limit
+
+    def batching_gain(self, traffic: Traffic) -> float:
+        """The share of one more request that comes on top of what the engine serves anyway."""
+        gap_s = self.gap_s() + self.workload.sequences * self.turnover_stall_s(traffic)
+        return self.costs.step_s / gap_s if gap_s else 1.0
+
+    def own_risk(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
+        """The chance that the load there makes this request's answer late."""
+        due_s, target_s = ticket.paced_targets(now)
+        if target_s == math.inf or (due_s == math.inf and not ticket.arrival.stream):
+            return 0.0
+        loaded_s = lone_s = 0.0
+        if not ticket.arrival.stream:  # it is judged by its end alone
+            loaded_s = now + self.first_token_s(uncached_tokens, now) - due_s
+            lone_s = now + self.lone_first_token_s(uncached_tokens) - due_s
+        running = min(self.workload.sequences, self.ceiling.sequences)
+        gap_s = self.gap_s(ticket.sequences) + running * self._expected_stall_s(ticket.model.traffic)
+        lone_chance = chance_late(ticket, 0, lone_s, self.costs.gap_s(ticket.sequences - 1), target_s)
+        return chance_late(ticket, 0, loaded_s, gap_s, target_s) - lone_chance
+
+    def harm(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
+        """How many of the running answers this request is expected to make late."""
+        costs, workload = self.costs, self.workload
+        if not (costs.stall_token_s or costs.sequence_s):
+            return 0.0
+        others = min(workload.sequences, self.ceiling.sequences) - 1
+        turnover_s, stall_s = (
+            self._expected_stall_s(ticket.model.traffic),
+            uncached_tokens * costs.stall_token_s,
+        )
+        gap_s = self.gap_s() + others * turnover_s
+        slower_s = self.gap_s(ticket.sequences if ticket.arrival.generates else 0) + (others + 1) * turnover_s
+        harm = 0.0
+        for running, tokens, elapsed_s, target_s in self._progress(now):
+            if chance := chance_late(running, tokens, elapsed_s + stall_s, slower_s, target_s):
+                harm += chance - chance_late(running, tokens, elapsed_s, gap_s, target_s)
+        # Other replicas' answers are taken to be like ours.
+        return harm and harm * workload.sequences / sum(work.sequences for work in workload.notes)
+
+    # Events.
+
+    def forget(self) -> None:
+        """Start afresh: another engine may have taken its place. The requests that are there stay counted."""
+        self.learner = Learner(self.workload)
+        self.costs, self.ceiling = self.learner.costs, self.learner.ceiling
+        self.workload.most_running = math.inf
+
+    def on_start(self, work: Work, now: float) -> None:
+        workload = self.workload
+        if not workload.sequences:
+            self.costs.fade(max(math.exp((workload.idle_since_s - now) / tuning.MEMORY_S), tuning.SMALL_PART))
+        elif workload.sequences >= self.ceiling.sequences and self.ceiling.probe_depth(now):
+            limit, spare = self.sequence_limit(work.ticket, now), self.spare_places(work.ticket, now)
+            if workload.sequences + work.sequences >= limit > self.ceiling.sequences + spare:
+                self.ceiling.on_probe(now)
+        self.learner.uncached_tokens.add(work.uncached_tokens, 1, tuning.KEEP)
+        workload.add(work, self.backlog_tokens(now), self._read_tokens(now), now)
+
+    def on_peer_start(self, sequences: int, prompt_tokens: int, uncached_tokens: int, now: float) -> None:
+        self.workload.count(sequences, prompt_tokens, now)
+        self.workload.seen_read_tokens += uncached_tokens
+        self.workload.backlog.add(uncached_tokens, self._read_tokens(now), now)
+
+    def on_first_token(self, work: Work, now: float) -> None:
+        self.workload.on_first_token(work, self.costs.token_s, now)
+        self.learner.on_first_token(work, self._sibling_learners(), now)
+
+    def on_end(self, work: Work, answered: bool, usage: Usage | None, now: float) -> None:
+        workload = self.workload
+        workload.backlog.drop(
+            workload.notes[work].position, work.uncached_tokens, self._read_tokens(now), now
+        )
+        if answered:
+            self.learner.on_answer(work, usage, self._read_tokens(now), self._sibling_learners(), now)
+        workload.remove(work, now)
+        self.ceiling.on_end()
+
+    def on_report(self, running: int, waiting: int, standing: int, now: float) -> None:
+        """`standing` sequences were waiting by the last report too."""
+        workload, costs = self.workload, self.costs
+        self.learner.has_reports, workload.most_running = True, math.inf
+        ours = max(0, min(waiting, workload.sequences - running))
+        # A request also waits for the step under way, and for the prompts before it. That is no queue.
+        step_s = (
+            costs.gap_s(max(0, running - 1)) * tuning.ERROR_MARGIN
+            + self.learner.uncached_tokens.value * costs.stall_token_s
+        )
+        stuck = sum(
+            work.sequences
+            for work in workload.on_waiting(ours, self._read_tokens(now), now)
+            if now - work.started_s > step_s + workload.notes[work].tokens_ahead * costs.stall_token_s
+        )
+        stuck = min(standing, stuck + waiting - ours)
+        self.foreign_waiters = min(standing, waiting - ours)
+        if running:
+            self.learner.on_report(
+                running, bool(stuck and self._read_tokens(now) == workload.backlog.sent_tokens), now
+            )
+
+    # Inside.
+
+    def _read_tokens(self, now: float) -> float:
+        return self.workload.backlog.read_tokens(self.costs.token_s, now)
+
+    def _due_s(self, work: Work, now: float) -> float:
+        """By when a stream should have begun, if it has found a slot."""
+        if not self.learner.first_tokens:
+            return work.ticket.paced_targets(now)[0]
+        return work.started_s + (self.learner.first_token_s(work) + self.gap_s()) * tuning.ERROR_MARGIN
+
+    def _sibling_learners(self) -> list[Learner]:
+        return [sibling.learner for sibling in self.siblings] if self.learner.is_new else []
+
+    def _expected_stall_s(self, traffic: Traffic) -> float:
+        """Each sequence that ends is replaced at once, as far as capacity is short."""
+        return traffic.scarcity * self.turnover_stall_s(traffic)
+
+    def _progress(self, now: float) -> Iterator[tuple[Ticket, float, float, float]]:
+        """Each running answer with a gap target: its tokens, its allowance spent, and that target."""
+        read_tokens, backlog_s, gap_s = self._read_tokens(now), self.backlog_s(now), self.gap_s()
+        tokens_per_event = self.learner.tokens_per_event.value
+        for work, notes in self.workload.notes.items():
+            due_s, target_s = work.ticket.paced_targets(now)
+            if target_s == math.inf or work.has_slow_reader:
+                continue
+            if work.first_token_s is not None:
+                tokens = (work.events / work.sequences - 1) * tokens_per_event
+                yield work.ticket, tokens, now + backlog_s - work.first_token_s, target_s
+            elif work.streams:
+                yield work.ticket, 0.0, 0.0, target_s
+            elif due_s < math.inf:
+                tokens = presumed_tokens(work, notes, self.costs, gap_s, read_tokens, now)
+                yield work.ticket, tokens, now + backlog_s - due_s, target_s

@@ -1,0 +1,133 @@
+"""What is on one engine, and the running totals from which any stretch of a request's life can be read."""
+
+import math
+from bisect import bisect_right
+from itertools import takewhile
+
+from msgspec import Struct
+
+from tidegate.core.pacing.backlog import Backlog
+from tidegate.core.types.work import Work
+
+_KEPT_ENDS = 1024
+
+
+class Notes(Struct, gc=False):
+    """What a request found when it was sent, and the totals when its current stretch began."""
+
+    sequences_ahead: int
+    running_ahead: float  # those of them that were past their prompts
+    tokens_ahead: float
+    position: int  # of its prompt's end in the backlog
+    since_s: float
+    read_tokens: float
+    sequence_seconds: float
+    seen_read_tokens: int = 0
+    seen_waiting: bool = False  # by a load report
+
+
+class Workload:
+    """Owns the count of an engine's sequences and prompt tokens, other replicas' too, and our notes."""
+
+    def __init__(self) -> None:
+        self.sequences = self.prompt_tokens = 0
+        self.notes: dict[Work, Notes] = {}  # of our own requests, oldest first
+        self.unstarted: dict[Work, None] = {}  # streams that have no token yet, and may be waiting for a slot
+        self.unstarted_tokens = self.streaming_sequences = 0
+        self.waiting_sequences = 0  # of ours, by the last report
+        self.most_running = math.inf  # where no report tells, the hidden limit
+        self.backlog = Backlog()
+        self.seen_read_tokens = 0  # of streams at their first token, and of other requests when they are sent
+        self.idle_since_s = 0.0
+        self._sequence_seconds = self._counted_s = 0.0
+        self._ends_s: list[float] = []
+
+    def ends_between(self, from_s: float, until_s: float) -> int:
+        """The slots that were freed."""
+        return max(0, bisect_right(self._ends_s, until_s) - bisect_right(self._ends_s, from_s))
+
+    def older_than(self, work: Work) -> tuple[int, int]:
+        """The sequences before it that are still there: those of its priority or better, and the rest."""
+        priority, sequences = work.ticket.arrival.priority, [0, 0]
+        for other in takewhile(lambda other: other is not work, self.notes):
+            sequences[other.ticket.arrival.priority > priority] += other.sequences
+        return sequences[0], sequences[1]
+
+    def mean_running(self, notes: Notes, now: float) -> float:
+        """Over the request's current stretch."""
+        sequence_seconds = self._sequence_seconds + self.running() * (now - self._counted_s)
+        return (sequence_seconds - notes.sequence_seconds) / (now - notes.since_s)
+
+    def count(self, sequences: int, prompt_tokens: int, now: float) -> None:
+        self._count_time(now)
+        self.sequences += sequences
+        self.prompt_tokens += prompt_tokens
+        if sequences < 0:
+            self._ends_s += [now] * -sequences
+            self.idle_since_s = now
+            if len(self._ends_s) > 2 * _KEPT_ENDS:
+                del self._ends_s[:-_KEPT_ENDS]
+
+    def add(self, work: Work, tokens_ahead: float, read_tokens: float, now: float) -> None:
+        sequences_ahead, running = self.sequences, self.running()
+        self.count(work.sequences, work.prompt_tokens, now)
+        position = self.backlog.add(work.uncached_tokens, read_tokens, now)
+        self.notes[work] = Notes(
+            sequences_ahead, running, tokens_ahead, position, now, read_tokens, self._sequence_seconds
+        )
+        if work.streams:
+            self.unstarted[work] = None
+            self.unstarted_tokens += work.uncached_tokens
+        else:
+            self.seen_read_tokens += work.uncached_tokens
+
+    def on_first_token(self, work: Work, token_s: float, now: float) -> None:
+        self._count_time(now)
+        notes, unstarted = self.notes[work], self.unstarted
+        self._take_from_unstarted(work)
+        self.streaming_sequences += work.sequences
+        self.seen_read_tokens = notes.seen_read_tokens = self.seen_read_tokens + work.uncached_tokens
+        self.backlog.confirm(notes.position, now)
+        self._begin_stretch(notes, self.backlog.read_tokens(token_s, now), now)
+        if unstarted and not self.ends_between(work.started_s, now):
+            # It found a free slot, so the silent ones before it are not waiting for one.
+            for older in list(takewhile(lambda other: other.started_s <= work.started_s, unstarted)):
+                self._take_from_unstarted(older)
+
+    def on_waiting(self, sequences: int, read_tokens: float, now: float) -> list[Work]:
+        """A report shows so many of ours in the engine's queue. Returns them, taken to be the newest."""
+        self._count_time(now)
+        self.waiting_sequences, waiting = sequences, []
+        for work, notes in reversed(self.notes.items()):
+            if sequences <= 0:
+                break
+            if work.first_token_s is None:
+                self._begin_stretch(notes, read_tokens, now)
+                notes.seen_waiting = True
+                sequences -= work.sequences
+                waiting.append(work)
+        return waiting
+
+    def remove(self, work: Work, now: float) -> None:
+        self.count(-work.sequences, -work.prompt_tokens, now)
+        del self.notes[work]
+        self._take_from_unstarted(work)
+        if work.first_token_s is not None:
+            self.streaming_sequences -= work.sequences
+
+    def _take_from_unstarted(self, work: Work) -> None:
+        if work in self.unstarted:
+            del self.unstarted[work]
+            self.unstarted_tokens -= work.uncached_tokens
+
+    def _begin_stretch(self, notes: Notes, read_tokens: float, now: float) -> None:
+        notes.since_s, notes.read_tokens, notes.sequence_seconds = now, read_tokens, self._sequence_seconds
+
+    def running(self) -> float:
+        """The sequences that are decoding, as far as we can tell."""
+        running = self.sequences - max(len(self.unstarted), self.waiting_sequences)
+        return min(running, self.most_running) if running > 0 else min(self.sequences, 1)
+
+    def _count_time(self, now: float) -> None:
+        self._sequence_seconds += self.running() * (now - self._counted_s)
+        self._counted_s = now
