@@ -12,9 +12,10 @@ from itertools import count
 from random import Random
 
 from benchmarks.rig import report
-from tidegate.core.dispatcher import TICK_S, Dispatcher
+from tidegate.core.dispatcher import Dispatcher
 from tidegate.core.engines.state import EngineState
 from tidegate.core.settings import Settings, TrafficClass
+from tidegate.core.tuning import TICK_S
 from tidegate.core.types.outcomes import Outcome
 from tidegate.core.types.reports import EngineInfo, LoadReport, ModelCard
 from tidegate.core.types.request import Arrival, Size, Tenant

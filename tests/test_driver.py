@@ -5,7 +5,7 @@ import pytest
 from tests.core.world import World, slots
 from tests.support.virtual_loop import VirtualLoop
 from tidegate.core.decisions import Refuse, Start
-from tidegate.core.dispatcher import TICK_S
+from tidegate.core.tuning import TICK_S
 from tidegate.core.types.outcomes import Outcome, Reason
 from tidegate.core.types.request import Arrival, Size, Tenant
 from tidegate.driver import Driver

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Protocol, TypeVarTuple
 
 from tidegate.core.decisions import Decision, Decisions, Refuse, Start
-from tidegate.core.dispatcher import TICK_S, Dispatcher
+from tidegate.core.dispatcher import Dispatcher
 from tidegate.core.engines.state import Flight
+from tidegate.core.tuning import TICK_S
 from tidegate.core.types.outcomes import Outcome, Usage
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival

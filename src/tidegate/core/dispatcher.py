@@ -27,7 +27,6 @@ from tidegate.core.types.reports import EngineInfo, LoadReport
 from tidegate.core.types.request import Arrival, Size
 from tidegate.core.types.ticket import DONE, NEW, RUNNING, WAITING, Ticket
 
-TICK_S = 0.025  # how often `tick` is due while anything waits
 _CAPS = {reason.value: reason for reason in Reason if reason.startswith("max_")}
 _NO_PLACE = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT)
 _FOR_LOAD = frozenset((*_NO_PLACE, Reason.DISPLACED, Reason.DEADLINE))

@@ -17,8 +17,8 @@ MEMORY_S = 60.0
 KEPT_LENGTHS = 256
 """Recent answers whose lengths are kept. With fewer, a chance of 1% could not be told from none."""
 
-SAMPLE_GAP_S = 0.01
-"""The least time between two samples of an engine, which bounds the CPU that learning takes."""
+TICK_S = 0.025
+"""How often waiters are tried again and an engine is sampled. Holding back cannot save a shorter wait."""
 
 RIDGE = 0.2
 """The share of a sample that pulls each cost toward zero, so that costs that rise together split the time."""

@@ -147,3 +147,12 @@ def test_pacing_has_at_most_twenty_constants_each_with_its_reason():
     assert 0 < len(constants) <= 20
     for name, reason in constants.items():
         assert isinstance(reason, ast.Expr) and len(reason.value.value.split()) >= 5, name
+
+
+def test_a_backlog_that_is_read_within_a_tick_holds_nothing():
+    world = World()
+    teach(world, token_s=1e-6, step_s=2e-4, prompt_scale=20)
+    assert world.engines[0].pacer.costs.stall_token_s > 0
+    for _ in range(20):
+        world.send(tokens=500)
+    assert len(world.running()) == 20

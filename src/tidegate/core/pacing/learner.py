@@ -56,7 +56,7 @@ class Learner:
         return self.costs.predict_s(self.first_span_of(work))
 
     def on_first_token(self, work: Work, siblings: Collection[Learner], now: float) -> None:
-        if now - self._first_sampled_s < tuning.SAMPLE_GAP_S:
+        if now - self._first_sampled_s < tuning.TICK_S:
             return
         self._first_sampled_s = now
         workload, notes = self._workload, self._workload.notes[work]
@@ -74,11 +74,15 @@ class Learner:
             self.first_token_error.add(abs(took_s - expected_s) / max(took_s, expected_s), 1, tuning.KEEP)
             self._learn(Timing(self.first_span_of(work), took_s), siblings)
 
+    def wants_answer(self, now: float) -> bool:
+        """One a tick is enough, and bounds the CPU that learning takes."""
+        return now - self._end_sampled_s >= tuning.TICK_S
+
     def on_answer(
         self, work: Work, usage: Usage | None, read_tokens: float, siblings: Collection[Learner], now: float
     ) -> None:
         notes = self._workload.notes[work]
-        if now - self._end_sampled_s < tuning.SAMPLE_GAP_S or now <= notes.since_s or work.has_slow_reader:
+        if now <= notes.since_s or work.has_slow_reader:
             return
         if usage is None and work.first_token_s is None:
             return
@@ -167,7 +171,7 @@ class Learner:
         ahead, (older, outranked) = workload.notes[work].sequences_ahead, workload.older_than(work)
         fading = 1 - 1 / (tuning.MEMORY_SAMPLES * tuning.FEW_SAMPLES)
         self.proven_sequences = max(self.proven_sequences * fading, older + work.sequences)
-        error_s += self.costs.gap_s(min(ahead, self.ceiling.sequences))
+        error_s = max(error_s + self.costs.gap_s(min(ahead, self.ceiling.sequences)), tuning.TICK_S)
         earliest_s, latest_s = now - service_s - error_s, now - service_s + error_s
         could_wait = ahead + 1 > self.proven_sequences and workload.ends_between(sent_s, now) > 0
         has_waited = could_wait and self.costs.samples > 2 and earliest_s > sent_s

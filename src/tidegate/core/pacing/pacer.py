@@ -47,7 +47,7 @@ class Pacer:
     def backlog_limit_s(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
         """A few steps' worth, or less if a fresh request like this one would begin late behind that much."""
         costs, arrival, running = self.costs, ticket.arrival, self.workload.running()
-        limit_s = tuning.BACKLOG_STEPS * costs.gap_s(max(0, running - 1)) + costs.start_s
+        limit_s = max(tuning.BACKLOG_STEPS * costs.gap_s(max(0, running - 1)) + costs.start_s, tuning.TICK_S)
         if arrival.stream and arrival.ttft_target_s is not None and not ticket.oversized:
             lone_s = self.lone_first_token_s(uncached_tokens)
             spare_s = ticket.paced_targets(now)[0] - arrival.time_s - lone_s
@@ -213,10 +213,9 @@ class Pacer:
 
     def on_end(self, work: Work, answered: bool, usage: Usage | None, now: float) -> None:
         workload = self.workload
-        workload.backlog.drop(
-            workload.notes[work].position, work.uncached_tokens, self._read_tokens(now), now
-        )
-        if answered:
+        position = workload.notes[work].position
+        workload.backlog.drop(position, work.uncached_tokens, self._read_tokens(now), now)
+        if answered and self.learner.wants_answer(now):
             self.learner.on_answer(work, usage, self._read_tokens(now), self._sibling_learners(), now)
         workload.remove(work, now)
         self.ceiling.on_end()

@@ -125,8 +125,12 @@ class Workload:
 
     def running(self) -> float:
         """The sequences that are decoding, as far as we can tell."""
-        running = self.sequences - max(len(self.unstarted), self.waiting_sequences)
-        return min(running, self.most_running) if running > 0 else min(self.sequences, 1)
+        running = self.sequences
+        if self.unstarted or self.waiting_sequences:
+            running -= max(len(self.unstarted), self.waiting_sequences)
+            if running <= 0:
+                return min(self.sequences, 1)
+        return running if running < self.most_running else self.most_running
 
     def _count_time(self, now: float) -> None:
         self._sequence_seconds += self.running() * (now - self._counted_s)
