@@ -30,7 +30,7 @@ class Pacer:
 
     def backlog_tokens(self, now: float) -> float:
         workload = self.workload
-        presumed_tokens = workload.backlog.sent_tokens - self._read_tokens(now)
+        presumed_tokens = workload.backlog.sent_tokens - workload.backlog.read_tokens(self.costs.token_s, now)
         if len(workload.unstarted) < 2 or workload.sequences > self.ceiling.sequences:
             return presumed_tokens
         # Streams that have not begun are seen to be unread, unless they are overdue and may be broken.
@@ -43,6 +43,14 @@ class Pacer:
     def backlog_s(self, now: float) -> float:
         """How long the prompts at hand will keep other requests waiting."""
         return self.backlog_tokens(now) * self.costs.stall_token_s if self.costs.stall_token_s else 0.0
+
+    def has_enough_prompts(self, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
+        if not self.costs.stall_token_s:
+            return False
+        backlog_s = self.backlog_tokens(now) * self.costs.stall_token_s
+        if backlog_s < tuning.TICK_S and not ticket.arrival.stream:  # only a stream's limit can be lower
+            return False
+        return backlog_s >= self.backlog_limit_s(ticket, uncached_tokens, now)
 
     def backlog_limit_s(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
         """A few steps' worth, or less if a fresh request like this one would begin late behind that much."""

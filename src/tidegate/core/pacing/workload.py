@@ -111,9 +111,10 @@ class Workload:
     def remove(self, work: Work, now: float) -> None:
         self.count(-work.sequences, -work.prompt_tokens, now)
         del self.notes[work]
-        self._take_from_unstarted(work)
         if work.first_token_s is not None:
             self.streaming_sequences -= work.sequences
+        elif work.streams:
+            self._take_from_unstarted(work)
 
     def _take_from_unstarted(self, work: Work) -> None:
         if work in self.unstarted:

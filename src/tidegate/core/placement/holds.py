@@ -37,9 +37,7 @@ def hold(
         share = tuning.BATCH_SHARE
     if lacks_slots(engine, ticket, share):
         return Hold.SLOTS
-    if pacer.costs.stall_token_s and pacer.backlog_s(now) >= pacer.backlog_limit_s(
-        ticket, uncached_tokens, now
-    ):
+    if pacer.has_enough_prompts(ticket, uncached_tokens, now):
         return Hold.PREFILL
     if snapshot is not None and _lacks_kv(engine, snapshot, ticket, uncached_tokens, share):
         return Hold.KV

@@ -31,11 +31,12 @@ class AnswerLengths:
         return (up_to - bisect_right(lengths, shortest)) / (count - bisect_right(lengths, reached))
 
     def add(self, tokens: int) -> None:
-        self._recent.append(tokens)
-        insort(self._sorted, tokens)
+        recent, lengths = self._recent, self._sorted
+        recent.append(tokens)
+        insort(lengths, tokens)
         self._total += tokens
-        if len(self._recent) > tuning.KEPT_LENGTHS:
-            oldest = self._recent.popleft()
-            del self._sorted[bisect_left(self._sorted, oldest)]
+        if len(recent) > tuning.KEPT_LENGTHS:
+            oldest = recent.popleft()
+            del lengths[bisect_left(lengths, oldest)]
             self._total -= oldest
-        self.mean = self._total / len(self._recent)
+        self.mean = self._total / len(recent)
