@@ -47,7 +47,7 @@ class Pacer:
     def has_enough_prompts(self, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
         if not self.costs.stall_token_s:
             return False
-        backlog_s = self.backlog_tokens(now) * self.costs.stall_token_s
+        backlog_s = self.backlog_s(now)
         if backlog_s < tuning.TICK_S and not ticket.arrival.stream:  # only a stream's limit can be lower
             return False
         return backlog_s >= self.backlog_limit_s(ticket, uncached_tokens, now)
