@@ -1,6 +1,7 @@
 """Real engines: the embedded one and llama-server, with the same weights, behind one gateway."""
 
 import asyncio
+import signal
 import subprocess
 from contextlib import ExitStack
 
@@ -62,9 +63,14 @@ async def test_a_mixed_fleet_serves_openai_and_loses_no_unstarted_request_with_a
         assert "Paris" in answers[llama]
         assert answers[llama] == answers[embedded]
 
-        stories = [asyncio.create_task(tell_story()) for _ in range(10)]
-        await until(lambda: llama in started, timeout_s=60)
-        real_engines[llama].kill()
+        # The other engine is paused meanwhile, or it could serve the whole queue before this one begins.
+        real_engines[embedded].send_signal(signal.SIGSTOP)
+        try:
+            stories = [asyncio.create_task(tell_story()) for _ in range(10)]
+            await until(lambda: llama in started, timeout_s=60)
+            real_engines[llama].kill()
+        finally:
+            real_engines[embedded].send_signal(signal.SIGCONT)
         unstarted = len(stories) - len(started)
         told = await asyncio.gather(*stories)
         assert unstarted >= 4
