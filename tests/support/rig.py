@@ -18,6 +18,7 @@ from tests.support.messages import BODIES, CHAT, Answer, bearer, parse_answers
 from tests.support.mock_engine import mock_fleet, until
 from tests.support.mock_engine_probes import LOAD_PATHS
 from tests.support.processes import IDLE_GAUGES, metric_total, parse_samples, running
+from tests.support.sockets import connection_to
 
 ADMIN_KEY = "admin-secret"
 
@@ -73,13 +74,8 @@ class Gateway:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    @contextlib.asynccontextmanager
-    async def connection(self):
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        try:
-            yield reader, writer
-        finally:
-            writer.transport.abort()
+    def connection(self):
+        return connection_to(self.port)
 
     async def send_bytes(self, data):
         """The answers to these bytes, read until the gateway closes the connection."""

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.support.mock_engine import until
+from tests.support.sockets import connection_to
 from tidegate.config.serve import ServeConfig, WorkerConfig
 from tidegate.gateway.app import Gateway
 
@@ -24,13 +25,8 @@ class StoppedGateway:
         self.now += seconds
         self.app._sweep()
 
-    @contextlib.asynccontextmanager
-    async def connection(self):
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        try:
-            yield reader, writer
-        finally:
-            writer.transport.abort()
+    def connection(self):
+        return connection_to(self.port)
 
 
 @contextlib.asynccontextmanager
