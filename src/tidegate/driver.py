@@ -10,7 +10,7 @@ from tidegate.core.engines.state import Flight
 from tidegate.core.tuning import TICK_S
 from tidegate.core.types.outcomes import Outcome, Usage
 from tidegate.core.types.receipt import Receipt
-from tidegate.core.types.request import Arrival
+from tidegate.core.types.request import Arrival, Size
 from tidegate.core.types.ticket import Ticket
 
 Action = Callable[[], None]
@@ -67,12 +67,16 @@ class Driver:
             self._follow(refusals)
         return not refusals
 
+    def submit(self, ticket: Ticket, size: Size) -> None:
+        self._follow(self.core.submit(ticket, size, self.now()))
+
     def finish(
         self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None, culprit: Flight | None = None
     ) -> Receipt:
         """If the core has ended the request already, that ending stands."""
         self._owners.pop(ticket, None)
-        self._follow(self.core.finish(ticket, outcome, usage, culprit, self.now()))
+        if decisions := self.core.finish(ticket, outcome, usage, culprit, self.now()):
+            self._follow(decisions)
         assert ticket.receipt is not None
         return ticket.receipt
 

@@ -1,13 +1,13 @@
 """The terms on which a request is served. The server and the simulator both ask here."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from tidegate.config.serve import ModelConfig, ServeConfig, TenantConfig
 
 _UNSET = ModelConfig()
 
 
-class Terms(NamedTuple):
+class Terms(Struct, frozen=True, gc=False):
     priority: int
     batch: bool
     ttft_target_s: float | None

@@ -60,13 +60,15 @@ class Dispatcher:
         model.base.traffic.on_arrival(arrival)
         rank = self._order.rank(arrival.priority, arrival.time_s, arrival.id)
         due_s = arrival.time_s + (arrival.ttft_target_s or math.inf)
-        return Ticket(arrival, model, rank, (arrival.batch, rank[0]), arrival.sequences, due_s)
+        tenant = arrival.tenant
+        has_quota = tenant.max_concurrent_requests is not None or tenant.tokens_per_minute is not None
+        return Ticket(arrival, model, rank, (arrival.batch, rank[0]), arrival.sequences, due_s, has_quota)
 
     def screen(self, ticket: Ticket, now: float) -> Decisions:
         """Refuse what can be refused before the prompt is measured."""
         if self._draining:
             return [self._refuse(ticket, None, Reason.DRAINING, now)]
-        if (refusal := self.quotas.refusal(ticket.arrival.tenant, now)) is not None:
+        if ticket.has_quota and (refusal := self.quotas.refusal(ticket.arrival.tenant, now)):
             return [self._refuse(ticket, None, refusal.reason, now, refusal.retry_after_s)]
         places = self.queue.places[ticket.arrival.batch]
         if not places.fits(ticket) and places.victim(ticket) is None:
@@ -85,11 +87,12 @@ class Dispatcher:
         route = self.directory.route(ticket)
         if route is None:
             return [self._refuse(ticket, None, Reason.NO_BUCKET, now)]
-        if (refusal := self.quotas.refusal(ticket.arrival.tenant, now)) is not None:  # others came meanwhile
-            return [self._refuse(ticket, None, refusal.reason, now, refusal.retry_after_s)]
-        if (decisions := self._shared.intercept(ticket, now)) is not None:
-            return decisions
-        self.quotas.take(ticket)
+        if ticket.has_quota:
+            if refusal := self.quotas.refusal(ticket.arrival.tenant, now):  # others came meanwhile
+                return [self._refuse(ticket, None, refusal.reason, now, refusal.retry_after_s)]
+            if (decisions := self._shared.intercept(ticket, now)) is not None:
+                return decisions
+            self.quotas.take(ticket)
         too_late = False
         if (target_s := ticket.arrival.ttft_target_s) is not None:
             holder = self.prefixes.holder(ticket)
@@ -108,7 +111,7 @@ class Dispatcher:
         was_running = ticket.stage is RUNNING
         if ticket.stage is not DONE:
             self._exit(ticket, outcome, now, usage, culprit)
-        return self._serve_waiters(now) if was_running else ()
+        return self._serve_waiters(now) if was_running and self.queue.backlogged else ()
 
     def refuse_over_quota(self, ticket: Ticket, now: float) -> Decisions:
         if ticket.stage is not NEW:  # its client left while it was parked
@@ -307,13 +310,15 @@ class Dispatcher:
         if placement is None:
             return None
         engine, reader = placement.engine, placement.prefill_engine or placement.engine
-        cached_tokens = self.prefixes.cached_tokens(reader, ticket)
+        cached_tokens = 0
+        if ticket.size.blocks:
+            cached_tokens = self.prefixes.cached_tokens(reader, ticket)
+            self.prefixes.on_dispatch(reader, ticket.size.blocks, ticket.block_tokens)
         if self.queue.backlogged:
             self.queue.on_start(ticket, route, ticket.cost_tokens - cached_tokens, now)
         if ticket.stage is WAITING:
             self.queue.remove(ticket, now)
-        ticket.model.traffic.on_start(ticket.cost_tokens, ticket.patience_s, now)
-        self.prefixes.on_dispatch(reader, ticket.size.blocks, ticket.block_tokens)
+        ticket.is_sample = ticket.model.traffic.on_start(ticket.cost_tokens, ticket.patience_s, now)
         flight = reader.start(ticket, ticket.prompt_tokens - cached_tokens, now)
         prefill_flight = None
         if reader is not engine:
@@ -328,10 +333,11 @@ class Dispatcher:
         reading = start.prefill_flight or start.flight
         if not answered and reading.first_token_s is None:
             self.prefixes.on_unread(reading.engine, ticket, reading.prompt_tokens - reading.uncached_tokens)
-        for flight in (start.flight, start.prefill_flight):
-            if flight is not None and flight in flight.engine.flights:
-                flight.engine.end(flight, answered, usage if flight is start.flight else None, now)
-                self.directory.reopen(flight.engine)
+        start.flight.engine.end(start.flight, answered, usage, now)
+        self.directory.reopen(start.flight.engine)
+        if reading is not start.flight and reading in reading.engine.flights:
+            reading.engine.end(reading, answered, None, now)
+            self.directory.reopen(reading.engine)
 
     def _blame(self, engine: EngineState, now: float) -> None:
         engine.breaker.on_failure(now, self.settings.breaker_threshold, self.settings.breaker_cool_down_s)
@@ -365,20 +371,19 @@ class Dispatcher:
         start = self.running.get(ticket)
         flight = start.flight if start else None
         receipt = ticket.receipt = make_receipt(ticket, flight, outcome, refusal, usage, now)
-        used_tokens = 0
         if ticket.stage is WAITING:
             self.queue.remove(ticket, now)
         elif start is not None:
-            if outcome is COMPLETED or outcome is Outcome.CANCELLED or receipt.output_tokens:
-                used_tokens = receipt.prompt_tokens + receipt.output_tokens
             reading = start.prefill_flight or start.flight
             self.queue.settle(ticket, reading.uncached_tokens + receipt.output_tokens)
             self._release_flights(ticket, outcome is COMPLETED, usage, now)
-        _learn_from(ticket, receipt, usage, now)
+        if ticket.is_sample:
+            _learn_from(ticket, receipt, usage, now)
         if culprit is not None:
             self._blame(culprit.engine, now)
         ticket.stage, ticket.reserved_engine = DONE, None
-        self.quotas.settle(ticket, used_tokens)
+        if ticket.has_quota:
+            self.quotas.settle(ticket, receipt)
         self.ended[outcome] += 1
 
 

@@ -15,6 +15,7 @@ def make_receipt(
     now: float,
 ) -> Receipt:
     arrival_s = ticket.arrival.time_s
+    started_s = None if work is None else work.started_s - arrival_s
     usage = usage or Usage(ticket.prompt_tokens, work.events if work else 0)
     return Receipt(
         ticket.arrival,
@@ -27,7 +28,8 @@ def make_receipt(
         usage.output_tokens,
         ticket.size.blocks,
         ticket.size.block_share,
-        None if work is None else work.started_s - arrival_s,
+        started_s,
         None if work is None or work.first_token_s is None else work.first_token_s - arrival_s,
         now - arrival_s,
+        now - arrival_s if started_s is None else started_s,
     )

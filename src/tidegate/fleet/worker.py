@@ -38,6 +38,9 @@ class Worker:
         self.host_header = authority(self.server_name, self.port).removesuffix(
             ":443" if self.secure else ":80"
         )
+        # Encoded once, as every request and answer names them.
+        self.wire_base_path, self.wire_host = self.base_path.encode(), self.host_header.encode()
+        self.wire_url = self.url.encode()
         self.tls: ssl.SSLContext | None = None
         self.api_key: str | None = None
         self.dialect = Dialect()

@@ -53,7 +53,7 @@ class Call:
                 blocks=row.blocks[: int(row.prompt_tokens / row.block_tokens)],
                 block_share=row.block_tokens / row.prompt_tokens,
             )
-            driver.tell(driver.core.submit, self._ticket, size)
+            driver.submit(self._ticket, size)
 
     def on_refuse(self, refuse: Refuse) -> None:
         self.end(Outcome.REFUSED, refuse.refusal.reason.value)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 from random import Random
 
+from msgspec import structs
+
 from tidegate.config.core_settings import core_settings, core_tenant
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import TenantConfig
@@ -78,7 +80,7 @@ class SimulatedGateway:
             max_output_tokens=row.max_output_tokens,
             session=session_of(row),
             pinned_engine=self._sticky.engine_for(row) if self._sticky else None,
-            **terms._asdict(),
+            **structs.asdict(terms),
         )
 
     def _probe(self, engine: EngineState) -> None:

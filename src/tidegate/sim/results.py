@@ -34,12 +34,11 @@ class Result:
 
 def row_terms(row: Row, config: ServeConfig) -> Terms:
     """The configuration's terms. Where it sets no target, those that the trace recorded apply."""
-    priority, batch, ttft_s, tpot_s = terms_for(
-        config, config.tenants.get(row.tenant), row.model, row.priority
-    )
-    if batch or row.batch:
-        return Terms(priority, True, None, None)
-    return Terms(priority, False, ttft_s or row.ttft_target_s, tpot_s or row.tpot_target_s)
+    own = terms_for(config, config.tenants.get(row.tenant), row.model, row.priority)
+    if own.batch or row.batch:
+        return Terms(own.priority, True, None, None)
+    ttft_s, tpot_s = own.ttft_target_s or row.ttft_target_s, own.tpot_target_s or row.tpot_target_s
+    return Terms(own.priority, False, ttft_s, tpot_s)
 
 
 def patience_s(row: Row, config: ServeConfig, first_token_s: float | None) -> float | None:
@@ -55,5 +54,5 @@ def is_in_time(
     row: Row, config: ServeConfig, output_tokens: int, first_token_s: float | None, end_s: float
 ) -> bool:
     """The core's own verdict on a complete answer, also where the server was told of no target."""
-    _, _, ttft_s, tpot_s = row_terms(row, config)
-    return targets.is_in_time(ttft_s, tpot_s, output_tokens / row.sequences, first_token_s, end_s)
+    terms, tokens = row_terms(row, config), output_tokens / row.sequences
+    return targets.is_in_time(terms.ttft_target_s, terms.tpot_target_s, tokens, first_token_s, end_s)

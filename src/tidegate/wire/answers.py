@@ -49,7 +49,7 @@ class Answer(Struct, gc=False):
 
     def error_status(self) -> int | None:
         """The status that this error should have had, if it is one. Engines send some behind a 200."""
-        error = self.inner.error
+        error = self.inner.error if self.response or self.message else self.error
         if not error and self.object != "error" and self.type != "error":
             return None
         code, kind = (error.get("code"), error.get("type")) if isinstance(error, dict) else (self.code, None)

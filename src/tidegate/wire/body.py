@@ -54,12 +54,10 @@ class Fields(Struct, gc=False):
     input_prefix: Raw = ABSENT
     input_suffix: Raw = ABSENT
 
-    @property
     def output_limit(self) -> int | None:
         limit = self.max_completion_tokens or self.max_tokens or self.max_output_tokens
         return limit if limit is not None and limit > 0 else None  # llama-server spells "no limit" as -1
 
-    @property
     def names_hosts(self) -> bool:
         return bool(
             self.bootstrap_host or self.bootstrap_port or self.bootstrap_room or self.kv_transfer_params

@@ -37,12 +37,10 @@ def measure(api: Api, fields: Fields, model: str) -> Size:
     if not api.is_json:
         return Size(counted_tokens=MEDIA_TOKENS)
     try:
-        parts = [
-            # Tool definitions enter the prompt as JSON.
-            str(raw, "utf-8") if name == "tools" else _decode(raw)
-            for name in api.prompt_fields
-            if (raw := getattr(fields, name))
-        ]
+        parts = []
+        for name in api.prompt_fields:
+            if raw := getattr(fields, name):  # tool definitions enter the prompt as JSON
+                parts.append(str(raw, "utf-8") if name == "tools" else _decode(raw))
         if api.prompt_lists and len(parts) == 1 and isinstance(parts[0], list) and parts[0]:
             return _measure_list(parts[0], model)
         return _measure_text(parts[0] if len(parts) == 1 and isinstance(parts[0], list) else parts, model)

@@ -9,30 +9,30 @@ LONGEST_BUSY_PAUSE_S = 1.0
 class Breaker:
     """Owns one engine's count of failures in a row, and the pauses that follow them."""
 
-    __slots__ = ("_busy_pause_s", "_failures", "_trial", "busy_until_s", "open_until_s")
+    __slots__ = ("_busy_pause_s", "_failures", "busy_until_s", "has_doubts", "open_until_s", "trial")
 
     def __init__(self) -> None:
         self._failures = 0
-        self._trial: Work | None = None
+        self.has_doubts = False  # it has failed or been busy since its last answer
+        self.trial: Work | None = None  # the one request that is let through while it is open
         self._busy_pause_s = FIRST_BUSY_PAUSE_S
         self.open_until_s: float | None = None
         self.busy_until_s = 0.0
 
     def is_open(self, now: float) -> bool:
         """After the cool-down, it lets one trial through at a time."""
-        return self.open_until_s is not None and (now < self.open_until_s or self._trial is not None)
+        return self.open_until_s is not None and (now < self.open_until_s or self.trial is not None)
 
-    def on_start(self, work: Work) -> None:
-        if self.open_until_s is not None:
-            self._trial = work
-
-    def on_end(self, work: Work) -> None:
-        if self._trial is work:
-            self._trial = None
+    def on_end(self, work: Work, answered: bool) -> None:
+        if answered:
+            self.on_success()
+        elif self.trial is work:
+            self.trial = None
 
     def on_success(self) -> None:
-        self._failures, self._trial, self.open_until_s = 0, None, None
+        self._failures, self.trial, self.open_until_s = 0, None, None
         self._busy_pause_s, self.busy_until_s = FIRST_BUSY_PAUSE_S, 0.0
+        self.has_doubts = False
 
     def on_failure(self, now: float, threshold: int, cool_down_s: float) -> None:
         self.on_busy(now)  # pause it too: if it has died, the next waiters would all fail there
@@ -41,6 +41,7 @@ class Breaker:
             self.open_until_s = now + cool_down_s
 
     def on_busy(self, now: float) -> None:
+        self.has_doubts = True
         if now >= self.busy_until_s:
             self.busy_until_s = now + self._busy_pause_s
             self._busy_pause_s = min(2 * self._busy_pause_s, LONGEST_BUSY_PAUSE_S)

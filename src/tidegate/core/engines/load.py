@@ -61,7 +61,8 @@ class Snapshot:
     def kv_tokens(self) -> int | None:
         if self.report.kv_tokens is None:
             return None
-        return max(0, self.report.kv_tokens - round(self._freed_tokens)) + self._added_tokens
+        left_tokens = self.report.kv_tokens - self._freed_tokens
+        return self._added_tokens + (round(left_tokens) if left_tokens > 0 else 0)
 
     def pending_prefill_tokens(self, own_pending_tokens: int) -> int | None:
         if self.report.pending_prefill_tokens is None:

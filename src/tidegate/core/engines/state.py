@@ -86,7 +86,8 @@ class EngineState:
         self.pacer.on_start(flight, now)
         if self.last_snapshot is not None:
             self.last_snapshot.on_start(flight.sequences, flight.prompt_tokens)
-        self.breaker.on_start(flight)
+        if self.breaker.open_until_s is not None:
+            self.breaker.trial = flight
         return flight
 
     def on_first_token(self, flight: Flight, now: float) -> None:
@@ -96,10 +97,9 @@ class EngineState:
             self.breaker.on_success()
 
     def end(self, flight: Flight, answered: bool, usage: Usage | None, now: float) -> None:
-        if answered:
-            self.breaker.on_success()
+        if self.breaker.has_doubts:
+            self.breaker.on_end(flight, answered)
         self.pacer.on_end(flight, answered, usage, now)
-        self.breaker.on_end(flight)
         if self.last_snapshot is not None:
             self.last_snapshot.on_end(flight, usage.output_tokens if usage else flight.events)
         del self.flights[flight]

@@ -30,7 +30,7 @@ class Backlog:
             self._read_tokens = self._confirmed_tokens = position
             self._as_of_s = now
 
-    def drop(self, position: int, tokens: int, read_tokens: float, now: float) -> None:
+    def drop(self, position: int, tokens: int, token_s: float, now: float) -> None:
         """A request has ended, so whatever seemed unread of its prompt is not to be read any more."""
-        if position > read_tokens:
+        if position > self._read_tokens and position > (read_tokens := self.read_tokens(token_s, now)):
             self._read_tokens, self._as_of_s = read_tokens + min(tokens, position - read_tokens), now

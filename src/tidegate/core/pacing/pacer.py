@@ -45,9 +45,10 @@ class Pacer:
         return self.backlog_tokens(now) * self.costs.stall_token_s if self.costs.stall_token_s else 0.0
 
     def has_enough_prompts(self, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
-        if not self.costs.stall_token_s:
+        stall_token_s = self.costs.stall_token_s
+        if not stall_token_s:
             return False
-        backlog_s = self.backlog_s(now)
+        backlog_s = self.backlog_tokens(now) * stall_token_s
         if backlog_s < tuning.TICK_S and not ticket.arrival.stream:  # only a stream's limit can be lower
             return False
         return backlog_s >= self.backlog_limit_s(ticket, uncached_tokens, now)
@@ -207,8 +208,11 @@ class Pacer:
             limit, spare = self.sequence_limit(work.ticket, now), self.spare_places(work.ticket, now)
             if workload.sequences + work.sequences >= limit > self.ceiling.sequences + spare:
                 self.ceiling.on_probe(now)
-        self.learner.uncached_tokens.add(work.uncached_tokens, 1, tuning.KEEP)
-        workload.add(work, self.backlog_tokens(now), self._read_tokens(now), now)
+        if work.ticket.is_sample:
+            self.learner.uncached_tokens.add(work.uncached_tokens, 1, tuning.KEEP)
+        read_tokens = workload.backlog.read_tokens(self.costs.token_s, now)
+        ahead = self.backlog_tokens(now) if workload.unstarted else workload.backlog.sent_tokens - read_tokens
+        workload.add(work, ahead, read_tokens, now)
 
     def on_peer_start(self, sequences: int, prompt_tokens: int, uncached_tokens: int, now: float) -> None:
         self.workload.count(sequences, prompt_tokens, now)
@@ -217,13 +221,13 @@ class Pacer:
 
     def on_first_token(self, work: Work, now: float) -> None:
         self.workload.on_first_token(work, self.costs.token_s, now)
-        self.learner.on_first_token(work, self._sibling_learners(), now)
+        if work.ticket.is_sample:
+            self.learner.on_first_token(work, self._sibling_learners(), now)
 
     def on_end(self, work: Work, answered: bool, usage: Usage | None, now: float) -> None:
         workload = self.workload
-        position = workload.notes[work].position
-        workload.backlog.drop(position, work.uncached_tokens, self._read_tokens(now), now)
-        if answered and self.learner.wants_answer(now):
+        workload.backlog.drop(workload.notes[work].position, work.uncached_tokens, self.costs.token_s, now)
+        if answered and work.ticket.is_sample and self.learner.wants_answer(now):
             self.learner.on_answer(work, usage, self._read_tokens(now), self._sibling_learners(), now)
         workload.remove(work, now)
         self.ceiling.on_end()

@@ -63,14 +63,15 @@ class Workload:
         self.sequences += sequences
         self.prompt_tokens += prompt_tokens
         if sequences < 0:
-            self._ends_s += [now] * -sequences
-            self.idle_since_s = now
-            if len(self._ends_s) > 2 * _KEPT_ENDS:
-                del self._ends_s[:-_KEPT_ENDS]
+            self.idle_since_s, ends_s = now, self._ends_s
+            ends_s += [now] * -sequences
+            if len(ends_s) > 2 * _KEPT_ENDS:
+                del ends_s[:-_KEPT_ENDS]
 
     def add(self, work: Work, tokens_ahead: float, read_tokens: float, now: float) -> None:
-        sequences_ahead, running = self.sequences, self.running()
-        self.count(work.sequences, work.prompt_tokens, now)
+        sequences_ahead, running = self.sequences, self._count_time(now)
+        self.sequences += work.sequences
+        self.prompt_tokens += work.prompt_tokens
         position = self.backlog.add(work.uncached_tokens, read_tokens, now)
         self.notes[work] = Notes(
             sequences_ahead, running, tokens_ahead, position, now, read_tokens, self._sequence_seconds
@@ -133,6 +134,9 @@ class Workload:
                 return min(self.sequences, 1)
         return running if running < self.most_running else self.most_running
 
-    def _count_time(self, now: float) -> None:
-        self._sequence_seconds += self.running() * (now - self._counted_s)
+    def _count_time(self, now: float) -> float:
+        """Returns the sequences that have been running."""
+        running = self.running()
+        self._sequence_seconds += running * (now - self._counted_s)
         self._counted_s = now
+        return running

@@ -24,7 +24,7 @@ class Directory:
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._has_one_bucket = settings, len(settings.buckets) == 1
         self._pools: dict[tuple[str, str, Role, int], Pool] = {}
         self._pools_by_engine: dict[EngineState, list[Pool]] = {}
         self._routes: dict[tuple[str, tuple[str, ...], int, str | None], Route] = {}
@@ -36,10 +36,9 @@ class Directory:
     def route(self, ticket: Ticket) -> Route | None:
         """`None` if no bucket fits."""
         model, pinned_engine = ticket.model, ticket.arrival.pinned_engine
-        tiers = model.context_tiers
-        has_one_place = len(self._settings.buckets) == 1 and len(tiers) <= 1
-        if has_one_place and not ticket.size.exact and pinned_engine is None:
-            return self.widest_route(ticket.arrival.model)
+        tiers, name = model.context_tiers, ticket.arrival.model
+        if self._has_one_bucket and len(tiers) <= 1 and not ticket.size.exact and pinned_engine is None:
+            return self._widest.get(name) or self.widest_route(name)
         fitting = fitting_buckets(ticket, self._settings)
         if not fitting:
             return None
@@ -89,7 +88,8 @@ class Directory:
         if engine.reserved_for is not None and engine.reserved_for.reserved_engine != engine.name:
             engine.reserved_for = None
         for pool in self._pools_by_engine.get(engine, ()):
-            pool.reopen(engine)
+            if pool.closed:
+                pool.reopen(engine)
 
     def reopen_all(self) -> None:
         for pool in self._pools.values():

@@ -24,10 +24,11 @@ class Gate:
     def check(self, pool: Pool, engine: EngineState, ticket: Ticket, now: float) -> str | None:
         """`None` if the engine may have the request, or else the name of the cap or hold in the way."""
         breaker = engine.breaker
-        if breaker.is_open(now):
-            return Hold.BREAKER
-        if now < breaker.busy_until_s:
-            return Hold.BUSY
+        if breaker.has_doubts:
+            if breaker.is_open(now):
+                return Hold.BREAKER
+            if now < breaker.busy_until_s:
+                return Hold.BUSY
         snapshot = engine.snapshot(now, self.settings.report_stale_s)
         if pool.admissions:
             metrics = EngineMetrics.observe(engine, snapshot, now)
@@ -43,9 +44,9 @@ class Gate:
         # No room is made for a prompt that the engine will most likely turn down on sight.
         if not self.settings.pacing or ticket.model.seems_too_long(ticket.longest_prompt_tokens):
             return Hold.SLOTS if engine.supervised and holds.lacks_slots(engine, ticket) else None
-        uncached_tokens = 0
-        if engine.role != "decode":
-            uncached_tokens = ticket.prompt_tokens - self.prefixes.cached_tokens(engine, ticket)
+        uncached_tokens = 0 if engine.role == "decode" else ticket.prompt_tokens
+        if uncached_tokens and ticket.size.blocks:
+            uncached_tokens -= self.prefixes.cached_tokens(engine, ticket)
         return holds.hold(engine, snapshot, ticket, uncached_tokens, now)
 
 

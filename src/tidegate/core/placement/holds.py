@@ -43,15 +43,17 @@ def hold(
         return Hold.KV
     if _would_queue(pacer, snapshot, ticket, share, now):
         return Hold.ENGINE_QUEUE
-    if _is_too_late(pacer, ticket, uncached_tokens, now):
+    if ticket.arrival.stream and _is_too_late(pacer, ticket, uncached_tokens, now):
         return Hold.TOO_LATE
     if engine.role == "prefill":
         return None
     # A stream with a tighter target than this request's would find the engine too full ever to start.
     gap_s = traffic.tightest_gap_s(now)
-    is_looser = gap_s < ticket.paced_targets(now)[1] and not ticket.promoted
+    is_looser = gap_s < math.inf and gap_s < ticket.paced_targets(now)[1] and not ticket.promoted
     if is_looser and engine.sequences + 1 > pacer.streams_on_pace(ticket.model.traffic, gap_s) * share:
         return Hold.STREAMS
+    if not engine.targeted_flights and ticket.arrival.tpot_target_s is None:
+        return None
     return Hold.STREAMS if _is_too_risky(engine, ticket, uncached_tokens, now) else None
 
 
@@ -75,7 +77,9 @@ def _lacks_kv(
 def _would_queue(pacer: Pacer, snapshot: Snapshot | None, ticket: Ticket, share: float, now: float) -> bool:
     """By other clients' waiters, by streams that do not begin, or by the ceiling that was found before."""
     foreign_waiters = pacer.foreign_waiters if snapshot is not None else 0
-    if foreign_waiters >= tuning.SPARE_SEQUENCES or pacer.has_overdue_streams(now):
+    if foreign_waiters >= tuning.SPARE_SEQUENCES or (
+        pacer.workload.unstarted and pacer.has_overdue_streams(now)
+    ):
         return True
     if pacer.ceiling.sequences == math.inf:
         return pacer.is_far_past_siblings()
@@ -88,7 +92,7 @@ def _would_queue(pacer: Pacer, snapshot: Snapshot | None, ticket: Ticket, share:
 def _is_too_late(pacer: Pacer, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
     """Whether a stream would begin late there, or so nearly that a fresher one should have the room."""
     target_s = ticket.arrival.ttft_target_s
-    if not ticket.arrival.stream or target_s is None or ticket.oversized:
+    if target_s is None or ticket.oversized:
         return False
     first_s, left_s = pacer.first_token_s(uncached_tokens, now), ticket.first_token_due_s - now
     return left_s < first_s or left_s < first_s * pacer.first_token_margin(ticket.model.traffic) < target_s
@@ -96,8 +100,6 @@ def _is_too_late(pacer: Pacer, ticket: Ticket, uncached_tokens: int, now: float)
 
 def _is_too_risky(engine: EngineState, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
     """Whether the late answers that it is expected to cause outweigh what it adds to the answers served."""
-    if not engine.targeted_flights and ticket.arrival.tpot_target_s is None:
-        return False
     if ticket.oversized and now > ticket.first_token_due_s:
         return False  # it has waited in vain for a moment when it would hurt nobody
     pacer, traffic, arrival_s = engine.pacer, ticket.model.traffic, ticket.arrival.time_s

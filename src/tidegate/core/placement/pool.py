@@ -43,9 +43,10 @@ class Pool:
 
     def sample(self, count: int, rng: Random) -> list[EngineState]:
         """Up to `count` open engines, from a random place on."""
-        start = int(rng.random() * len(self.open))
-        chosen = self.open[start : start + count]
-        return chosen + self.open[: min(start, count - len(chosen))]
+        engines = self.open
+        start = int(rng.random() * len(engines))
+        chosen = engines[start : start + count]
+        return (chosen + engines[: start if start < count else count])[:count]
 
     def add(self, engine: EngineState) -> None:
         self.members[engine] = None

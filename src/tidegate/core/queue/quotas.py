@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tidegate.core.types.outcomes import Reason, Refusal
+from tidegate.core.types.outcomes import Outcome, Reason, Refusal
+from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Tenant
 from tidegate.core.types.ticket import Ticket
 
@@ -36,8 +37,6 @@ class Quotas:
 
     def refusal(self, tenant: Tenant, now: float) -> Refusal | None:
         most_requests, most_tokens = tenant.max_concurrent_requests, tenant.tokens_per_minute
-        if most_requests is None and most_tokens is None:
-            return None
         quota = self.by_tenant.setdefault(tenant.name, Quota(now))
         if most_requests is not None and quota.requests >= most_requests:
             return Refusal(Reason.TENANT_CONCURRENCY, CONCURRENCY_RETRY_S)
@@ -49,13 +48,17 @@ class Quotas:
         return None
 
     def take(self, ticket: Ticket) -> None:
-        if (quota := self.by_tenant.get(ticket.arrival.tenant.name)) is not None:
-            quota.requests += 1
-            quota.charge(ticket.cost_tokens)
-            ticket.quota_tokens = ticket.cost_tokens
+        quota = self.by_tenant[ticket.arrival.tenant.name]
+        quota.requests += 1
+        quota.charge(ticket.cost_tokens)
+        ticket.quota_tokens = ticket.cost_tokens
 
-    def settle(self, ticket: Ticket, used_tokens: float) -> None:
+    def settle(self, ticket: Ticket, receipt: Receipt) -> None:
+        """A request that never started, or failed without output, costs its tenant nothing."""
         if ticket.quota_tokens is not None:
+            is_owed = receipt.outcome in (Outcome.COMPLETED, Outcome.CANCELLED) or receipt.output_tokens
+            has_run = receipt.started_s is not None
+            used_tokens = receipt.prompt_tokens + receipt.output_tokens if has_run and is_owed else 0
             quota = self.by_tenant[ticket.arrival.tenant.name]
             quota.requests -= 1
             quota.charge(used_tokens - ticket.quota_tokens)

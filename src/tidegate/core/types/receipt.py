@@ -25,14 +25,14 @@ class Receipt(Struct, frozen=True, gc=False):
     started_s: float | None  # when its last attempt began; None if it ended without one under way
     first_token_s: float | None
     end_s: float
-
-    @property
-    def wait_s(self) -> float:
-        return self.end_s if self.started_s is None else self.started_s
+    wait_s: float
 
     @property
     def in_time(self) -> bool:
-        arrival, tokens = self.arrival, self.output_tokens / self.sequences
+        arrival = self.arrival
+        if arrival.ttft_target_s is None and self.first_token_s is None:
+            return self.outcome is COMPLETED  # nothing was due at any time
+        tokens = self.output_tokens / self.sequences
         return self.outcome is COMPLETED and is_in_time(
             arrival.ttft_target_s, arrival.tpot_target_s, tokens, self.first_token_s, self.end_s
         )

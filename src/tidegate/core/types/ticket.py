@@ -31,6 +31,7 @@ class Ticket(Struct, eq=False):
     level: Level
     sequences: int
     first_token_due_s: float
+    has_quota: bool
     stage: Stage = NEW
     receipt: Receipt | None = None  # once it is done
 
@@ -53,6 +54,7 @@ class Ticket(Struct, eq=False):
     # Placement's.
     placement_reason: str | None = None
     reserved_engine: str | None = None  # the one engine that makes room for this large request
+    is_sample: bool = True  # of its model's traffic
 
     # The retry rule's.
     failures: int = 0
@@ -80,6 +82,8 @@ class Ticket(Struct, eq=False):
         tokens = self.prompt_tokens = model.estimate_tokens(size)
         self.size, self.block_tokens = size, tokens * size.block_share
         self.longest_prompt_tokens = round(tokens * size.longest_share)
-        if arrival.generates:  # an embedding request counts once, however many inputs it has
+        if (
+            size.prompts > 1 and arrival.generates
+        ):  # an embedding request counts once, however many inputs it has
             self.sequences = arrival.sequences * size.prompts
         self.cost_tokens = tokens + self.sequences * model.expected_output_tokens(arrival.max_output_tokens)

@@ -19,6 +19,7 @@ class Traffic:
         self._interactive_s = self._tightest_s = self._other_tenant_s = -math.inf
         self._tightest_gap_s = math.inf
         self._tenant, self._tenant_s = "", -math.inf
+        self._second_ends_s, self._starts = -math.inf, 0
 
     def has_several_tenants(self, now: float) -> bool:
         return now - self._other_tenant_s < tuning.MEMORY_S
@@ -42,9 +43,16 @@ class Traffic:
             if gap_s <= self.tightest_gap_s(now):
                 self._tightest_s, self._tightest_gap_s = now, gap_s
 
-    def on_start(self, cost_tokens: float, patience_s: float, now: float) -> None:
+    def on_start(self, cost_tokens: float, patience_s: float, now: float) -> bool:
+        """Returns whether it is a sample to learn from. A second needs no more of them than are kept."""
+        if now >= self._second_ends_s:
+            self._second_ends_s, self._starts = now + 1, 0
+        self._starts += 1
+        if self._starts > tuning.KEPT_LENGTHS and not self.scarcity:
+            return False
         self.cost_tokens.add(cost_tokens, 1, tuning.KEEP)
         self._count(False, patience_s, now)
+        return True
 
     def on_loss(self, patience_s: float, now: float) -> None:
         """A request was refused for load, or was late after it had waited."""

@@ -60,7 +60,7 @@ class Admin:
         except ConfigError as error:
             raise ApiError(400, str(error)) from None
         log.info("%s is added", url)
-        return self._describe(worker)._replace(status=201)
+        return Reply(201, self._describe(worker).body)
 
     def remove_engine(self, http: HttpRequest) -> Reply:
         worker = self._named_engine(http)

@@ -14,7 +14,7 @@ from tidegate.gateway.http.messages import HttpRequest, Reply, request_id, text_
 from tidegate.gateway.relay.catalog import Catalog
 from tidegate.gateway.relay.keys import Caller
 from tidegate.gateway.relay.offload import LARGE_BODY_BYTES, Offload
-from tidegate.gateway.relay.outgoing import is_forwarded
+from tidegate.gateway.relay.outgoing import forwarded
 from tidegate.gateway.relay.refusals import no_engine_error
 from tidegate.gateway.relay.response_owners import ResponseOwners
 from tidegate.wire.apis import Api
@@ -82,11 +82,7 @@ class Direct:
 
     async def _ask(self, http: HttpRequest, worker: Worker) -> Reply:
         own_id, config = request_id(http), self.config
-        headers = {
-            name.decode(): value.decode(errors="replace")
-            for name, value in http.headers.items()
-            if is_forwarded(name)
-        }
+        headers = {name.decode(): value.decode(errors="replace") for name, value in forwarded(http.headers)}
         async with self._session.request(
             http.method.decode(),
             worker.url + http.target.decode(errors="replace"),

@@ -118,9 +118,8 @@ class ClientConnection(asyncio.Protocol):
     # Responders call these.
 
     def reply(self, reply: Reply) -> None:
-        status, body, headers = reply
-        head = b"%bcontent-length: %d\r\n\r\n" % (self._head(status, headers), len(body))
-        self._finish(head if self._head_only else head + body)
+        head = b"%bcontent-length: %d\r\n\r\n" % (self._head(reply.status, reply.headers), len(reply.body))
+        self._finish(head if self._head_only else head + reply.body)
 
     def start_stream(self, status: int, headers: bytes, data: bytes) -> None:
         framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""

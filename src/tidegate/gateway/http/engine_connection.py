@@ -45,11 +45,11 @@ class EngineConnections:
         self, worker: Worker, message: list[Buffer], receiver: Receiver, connect_s: float, answer_s: float
     ) -> EngineConnection:
         now, idle = monotonic(), self.idle.get(worker)
-        connection = next(reversed(idle)) if idle else None
+        connection = idle.popitem()[0] if idle else None  # the newest; the sweep closes one that is stale
+        if not idle:
+            self.idle.pop(worker, None)
         if connection is None or connection.deadline_s < now or connection.is_closing():
             connection = EngineConnection(self, worker)
-        else:
-            self.leave_idle(connection)
         connection.send(message, receiver, connect_s, now, now + answer_s)
         return connection
 

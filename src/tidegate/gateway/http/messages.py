@@ -4,7 +4,7 @@ import re
 import secrets
 from http import HTTPStatus
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -34,7 +34,7 @@ class HttpRequest(Struct):
     error: ApiError | None = None  # why it could not be read
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True, gc=False):
     status: int
     body: bytes
     headers: bytes = JSON_TYPE  # whole lines
@@ -88,7 +88,7 @@ def text_header_lines(headers: dict[str, str]) -> bytes:
     return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
 
 
-def header_lines(headers: dict[bytes, bytes], dropped: frozenset[bytes]) -> bytes:
+def header_lines(headers: dict[bytes, bytes], dropped: frozenset[bytes] = frozenset()) -> bytes:
     return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
 
 

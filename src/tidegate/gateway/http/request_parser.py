@@ -36,14 +36,16 @@ class RequestParser:
         self._in_head = False
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
-        self._head_bytes = self._wire_bytes = 0
+        self._wire_bytes = 0  # of the unfinished request, before the latest read
+        self._read_bytes = 0
+        self._budgeted_bytes = 0  # of a body that outlasts a read
 
     @property
     def has_stopped(self) -> bool:
         return self._parser is None
 
     def feed(self, data: bytes) -> None:
-        received_bytes = len(data)
+        self._read_bytes = len(data)
         while self._parser is not None:
             try:
                 self._parser.feed_data(data)
@@ -54,7 +56,7 @@ class RequestParser:
                 cause = error.__context__
                 self.fail(cause if isinstance(cause, ApiError) else ApiError(400, f"Invalid HTTP: {error}."))
         if self.is_midway:
-            self._meter(received_bytes)
+            self._meter()
 
     def fail(self, error: ApiError) -> None:
         """Read no further. The error is answered after the requests that came before it."""
@@ -73,14 +75,13 @@ class RequestParser:
     def on_message_begin(self) -> None:
         self.is_midway = self._in_head = True
         self._target, self._headers = b"", {}
-        self._head_bytes = self._wire_bytes = 0
+        self._wire_bytes = 0
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._in_head:  # trailers are dropped
-            self._head_bytes += len(name) + len(value) + 4
             name, headers = name.lower(), self._headers
             headers[name] = headers[name] + b", " + value if name in headers else value
 
@@ -88,7 +89,8 @@ class RequestParser:
         assert self._parser is not None
         self._in_head = False
         limits, headers = self._rules.limits, self._headers
-        if self._head_bytes + len(self._target) > limits.max_header_bytes:
+        may_be_large = self._wire_bytes + self._read_bytes > limits.max_header_bytes or self.requests
+        if may_be_large and len(self._target) + len(header_lines(headers)) > limits.max_header_bytes:
             raise _head_too_large(limits.max_header_bytes)
         if b"transfer-encoding" in headers:
             coding = headers[b"transfer-encoding"].strip().lower()
@@ -102,16 +104,14 @@ class RequestParser:
         self.wants_continue = b"expect" in headers
 
     def on_body(self, piece: bytes) -> None:
-        rules = self._rules
-        if len(self.body) + len(piece) > rules.limits.max_body_bytes:
-            raise _body_too_large(rules.limits.max_body_bytes)
         if not self.body:
             self.body = piece
         elif isinstance(self.body, bytearray):
             self.body += piece
         else:
             self.body = bytearray(self.body) + piece
-        rules.budget.take(len(piece))
+        if len(self.body) > self._rules.limits.max_body_bytes:
+            raise _body_too_large(self._rules.limits.max_body_bytes)
 
     def on_message_complete(self) -> None:
         parser, target = self._parser, self._target
@@ -128,11 +128,13 @@ class RequestParser:
 
     # Inside.
 
-    def _meter(self, received_bytes: int) -> None:
+    def _meter(self) -> None:
         """Limit an unfinished request by the bytes received, since llhttp buffers some that we never see."""
         limits = self._rules.limits
+        self._rules.budget.take(len(self.body) - self._budgeted_bytes)
+        self._budgeted_bytes = len(self.body)
         if not self.requests:  # otherwise most of these bytes belong to an earlier request
-            self._wire_bytes += received_bytes
+            self._wire_bytes += self._read_bytes
         if self._in_head and self._wire_bytes > limits.max_header_bytes:
             self.fail(_head_too_large(limits.max_header_bytes))
         elif self._wire_bytes > 2 * limits.max_body_bytes + 2 * limits.max_header_bytes:
@@ -142,7 +144,9 @@ class RequestParser:
 
     def _take_body(self) -> bytes | bytearray:
         body, self.body = self.body, b""
-        self._rules.budget.give_back(len(body))
+        if self._budgeted_bytes:
+            self._rules.budget.give_back(self._budgeted_bytes)
+            self._budgeted_bytes = 0
         return body
 
     def _without_upgrade(self, parser: httptools.HttpRequestParser) -> bytes:

@@ -74,27 +74,29 @@ class Counters:
 
     def on_end(self, ended: Ended) -> None:
         self.logs.on_end(ended)
-        receipt, model, tenant = ended.receipt, ended.receipt.arrival.model, ended.receipt.arrival.tenant.name
-        in_time = receipt.in_time
+        receipt = ended.receipt
+        model, tenant = receipt.arrival.model, receipt.arrival.tenant.name
         of_model = self.by_model.get(model) or self.by_model.setdefault(model, Totals())
-        for totals in (self.by_tenant.get(tenant) or self._new_tenant(tenant), of_model):
-            totals.requests += 1
-            if receipt.refusal is not None:
-                totals.refused += 1
-            elif receipt.started_s is not None:
-                totals.prompt_tokens += receipt.prompt_tokens
-                totals.output_tokens += receipt.output_tokens
-            if in_time:
-                totals.good_requests += 1
-                totals.good_tokens += receipt.prompt_tokens + receipt.output_tokens
+        of_tenant = self.by_tenant.get(tenant) or self._new_tenant(tenant)
+        of_model.requests += 1
+        of_tenant.requests += 1
         if receipt.refusal is not None:
+            of_model.refused += 1
+            of_tenant.refused += 1
             self.refusals[receipt.refusal.reason] += 1
-            if receipt.refusal.reason in _BY_RULE:
-                of_model.refused_by_rule += 1
-        elif receipt.started_s is not None:
+            of_model.refused_by_rule += receipt.refusal.reason in _BY_RULE
+        elif receipt.started_s is None:
+            of_model.abandoned += receipt.outcome is Outcome.CANCELLED
+        else:
             self.queue_wait.add(receipt.started_s)
-        elif receipt.outcome is Outcome.CANCELLED:
-            of_model.abandoned += 1
+            prompt_tokens, output_tokens = receipt.prompt_tokens, receipt.output_tokens
+            in_time = receipt.in_time
+            for totals in (of_tenant, of_model):
+                totals.prompt_tokens += prompt_tokens
+                totals.output_tokens += output_tokens
+                if in_time:
+                    totals.good_requests += 1
+                    totals.good_tokens += prompt_tokens + output_tokens
         if receipt.first_token_s is not None:
             self.first_token.add(receipt.first_token_s)
             if (gaps := receipt.output_tokens / receipt.sequences - 1) >= 1:

@@ -1,9 +1,8 @@
 """Describes a request to the core, from its key, its headers and the top-level fields of its body."""
 
 import math
-from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from tidegate.config.serve import ServeConfig
 from tidegate.config.terms import terms_for
@@ -20,7 +19,7 @@ _OPTIONAL_HEADERS = frozenset(
 ).union(SESSION_HEADERS)
 
 
-class Inbound(NamedTuple):
+class Inbound(Struct, frozen=True, gc=False):
     """A request whose sender is known, and whose body is yet to be read."""
 
     http: HttpRequest
@@ -32,24 +31,22 @@ class Inbound(NamedTuple):
 def describe(
     inbound: Inbound, fields: Fields, model: str, pinned_engine: str | None, config: ServeConfig
 ) -> Arrival:
-    http, api, caller, time_s = inbound
-    priority, batch, ttft_target_s, tpot_target_s = terms_for(
-        config, caller.config, model, fields.priority or 0
-    )
+    http, api, caller = inbound.http, inbound.api, inbound.caller
+    terms = terms_for(config, caller.config, model, fields.priority or 0)
     arrival = Arrival(
         id=request_id(http),
-        time_s=time_s,
+        time_s=inbound.time_s,
         model=model,
         tenant=caller.tenant,
         user=header_text(http.headers.get(caller.user_header, b"")) if caller.user_header else "",
-        priority=priority,
-        batch=batch,
+        priority=terms.priority,
+        batch=terms.batch,
         sequences=(api.generates and fields.n) or 1,
         body_bytes=len(http.body),
         stream=api.generates and (api.streams_by_default if fields.stream is None else fields.stream),
-        max_output_tokens=fields.output_limit if api.generates else 0,
-        ttft_target_s=ttft_target_s,
-        tpot_target_s=tpot_target_s,
+        max_output_tokens=fields.output_limit() if api.generates else 0,
+        ttft_target_s=terms.ttft_target_s,
+        tpot_target_s=terms.tpot_target_s,
         pinned_engine=pinned_engine,
     )
     if fields.prompt_cache_key is ABSENT and _OPTIONAL_HEADERS.isdisjoint(http.headers):

@@ -21,6 +21,7 @@ from tidegate.gateway.http.engine_connection import EngineConnection, EngineConn
 from tidegate.gateway.http.messages import HOP_BY_HOP, Reply, header_lines
 from tidegate.gateway.relay.outgoing import INCLUDE_USAGE, Changes, Outgoing
 from tidegate.wire.answers import read_answer
+from tidegate.wire.apis import Api
 from tidegate.wire.errors import ApiError
 from tidegate.wire.streams import EventStream, EventTooLarge
 
@@ -83,63 +84,35 @@ class Phase(Enum):
 HOLDING, RELAYING = Phase
 
 
-class Attempt:
+class Attempt(Struct, eq=False):
     """Owns one connection to an engine, and what is held back of the answer. A retry gets a new one."""
 
-    __slots__ = (
-        "_api",
-        "_connection",
-        "_engines",
-        "_headers",
-        "_held",
-        "_hides_usage",
-        "_holds_opening",
-        "_listener",
-        "_opening_timer",
-        "_phase",
-        "_start",
-        "_status",
-        "_stream",
-        "_whole_calls_tool",
-        "_whole_usage",
-        "worker",
-    )
+    _engines: Engines
+    worker: Worker
+    _start: Start
+    _api: Api
+    _listener: AttemptListener
+    _holds_opening: bool  # until the first token, as the client is kept alive meanwhile
+    usage: Usage | None = None
+    calls_tool: bool = False
+    _phase: Phase = HOLDING
+    _status: int = 0
+    _headers: bytes = b""
+    _held: bytearray = bytearray()
+    _hides_usage: bool = False
+    _stream: EventStream | None = None  # None for an answer that is one body
+    _connection: EngineConnection | None = None
+    _opening_timer: asyncio.TimerHandle | None = None
 
-    def __init__(
-        self,
-        engines: Engines,
-        worker: Worker,
-        start: Start,
-        request: Outgoing,
-        pairing: Changes,
-        listener: AttemptListener,
-        holds_opening: bool = False,
-    ) -> None:
-        self._holds_opening = holds_opening  # until the first token, as the client is kept alive meanwhile
-        self._engines, self._start, self._api, self._listener = engines, start, request.api, listener
-        self._phase, self._status, self._headers, self._held = HOLDING, 0, b"", bytearray()
-        self._stream: EventStream | None = None  # None for an answer that is one body
-        self._whole_usage: Usage | None = None
-        self._whole_calls_tool = False
-        self._opening_timer: asyncio.TimerHandle | None = None
-        self.worker = worker
+    def send(self, request: Outgoing, pairing: Changes) -> None:
+        """Raises `ApiError` if the body cannot be edited."""
+        engines, worker, start = self._engines, self.worker, self._start
         changes = request.changes_for(worker.dialect, start.ticket.model.card) | pairing
         self._hides_usage = changes.get("stream_options") is INCLUDE_USAGE
-        self._connection: EngineConnection | None = engines.connections.send(
-            worker,
-            request.message_for(worker, changes),
-            self,
-            engines.connect_timeout_s,
-            start.first_output_timeout_s(start.flight),
+        message, timeout_s = request.message_for(worker, changes), start.first_output_timeout_s(start.flight)
+        self._connection = engines.connections.send(
+            worker, message, self, engines.connect_timeout_s, timeout_s
         )
-
-    @property
-    def usage(self) -> Usage | None:
-        return self._whole_usage if self._stream is None else self._stream.usage
-
-    @property
-    def calls_tool(self) -> bool:
-        return self._whole_calls_tool if self._stream is None else self._stream.calls_tool
 
     @property
     def is_event_stream(self) -> bool:
@@ -155,6 +128,9 @@ class Attempt:
             self._connection.deadline_s = monotonic() + self._start.timeouts.idle_s
 
     def close(self) -> None:
+        """After this, `usage` and `calls_tool` tell of all that has come."""
+        if self._stream is not None:
+            self.usage, self.calls_tool = self._stream.usage, self._stream.calls_tool
         if self._connection is not None:
             self._connection.close()
         if self._opening_timer is not None:
@@ -175,9 +151,11 @@ class Attempt:
         if complete:
             self._connection = None  # it has gone back to the idle ones, and is no longer ours to close
         if stream is None:
+            if complete and self._phase is HOLDING:
+                return self._on_whole_body(bytes(self._held) + data if self._held else data)
             if not complete:
                 connection.deadline_s = now + self._start.timeouts.idle_s
-            return self._on_body(data, complete, now)
+            return self._on_part_of_body(data, complete, now)
         try:
             events = stream.feed(data)
         except EventTooLarge:
@@ -213,10 +191,8 @@ class Attempt:
 
     # An answer that is one body.
 
-    def _on_body(self, data: bytes, complete: bool, now: float) -> None:
-        if self._phase is HOLDING and complete:
-            self._on_whole_body(bytes(self._held) + data if self._held else data)
-        elif self._phase is HOLDING:
+    def _on_part_of_body(self, data: bytes, complete: bool, now: float) -> None:
+        if self._phase is HOLDING:
             self._held += data
             if len(self._held) > MAX_HELD_BYTES:
                 self._begin_relaying()
@@ -233,8 +209,8 @@ class Attempt:
         answer = read_answer(body)
         if (status := answer.error_status()) is not None:
             return self._fail(Reply(status, body))
-        self._whole_usage = answer.token_usage()
-        self._whole_calls_tool = self._api.generates and self._api.tool_calls.are_in(body)
+        self.usage = answer.token_usage()
+        self.calls_tool = self._api.generates and self._api.tool_calls.are_in(body)
         return self._listener.on_whole_answer(Reply(self._status, body, self._headers), answer.id)
 
     # An answer that is a stream of events.

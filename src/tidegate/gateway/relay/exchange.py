@@ -16,7 +16,7 @@ from functools import partial
 
 from tidegate.core.decisions import Refuse, Start
 from tidegate.core.engines.state import Flight
-from tidegate.core.types.outcomes import COMPLETED, Outcome, Usage
+from tidegate.core.types.outcomes import COMPLETED, Outcome
 from tidegate.core.types.request import Size
 from tidegate.core.types.ticket import Ticket
 from tidegate.driver import Action, Driver
@@ -101,10 +101,10 @@ class Exchange:
     def submit(self, size: Size) -> None:
         if self.state is MEASURING:  # its client may have left meanwhile
             self.state, self.request.prompts = WAITING, size.prompts
-            driver, keep_alive_s = self._relay.driver, self._relay.keep_alive_s
+            keep_alive_s = self._relay.keep_alive_s
             if keep_alive_s is not None and self.request.arrival.stream:
                 self._keep_alive = KeepAlive(keep_alive_s, self.request.arrival.time_s, self._on_silence)
-            driver.tell(driver.core.submit, self._ticket, size)
+            self._relay.driver.submit(self._ticket, size)
 
     # The driver calls these.
 
@@ -239,9 +239,10 @@ class Exchange:
         worker, start, request = self._worker, self._start, self.request
         if worker is None or start is None:
             return
-        holds_opening = self._keep_alive is not None
+        attempt = Attempt(self._relay.engines, worker, start, request.api, self, self._keep_alive is not None)
         try:
-            self._attempt = Attempt(self._relay.engines, worker, start, request, pairing, self, holds_opening)
+            attempt.send(request, pairing)
+            self._attempt = attempt
         except Exception as error:
             self.on_error(as_api_error(error, request.http))
 
@@ -259,7 +260,7 @@ class Exchange:
     def _own_headers(self) -> bytes:
         lines = b"x-request-id: %b\r\n" % self.request.arrival.id.encode()
         if self._attempt is not None and self.state is not KEPT_ALIVE:  # else another engine may yet answer
-            lines += b"x-tidegate-engine: %b\r\n" % self._attempt.worker.url.encode()
+            lines += b"x-tidegate-engine: %b\r\n" % self._attempt.worker.wire_url
         return lines
 
     def _reply(self, answer: Reply | ApiError, outcome: Outcome, culprit: Flight | None = None) -> None:
@@ -270,8 +271,8 @@ class Exchange:
         else:
             if isinstance(answer, ApiError):
                 answer = error_reply(answer, self.request.api)
-            self._status, body, headers = answer
-            self._sink.reply(Reply(self._status, body, headers + self._own_headers()))
+            self._status = answer.status
+            self._sink.reply(Reply(answer.status, answer.body, answer.headers + self._own_headers()))
         self._end(outcome, culprit)
 
     def _break_off(self, error: ApiError, culprit: Flight | None) -> None:
@@ -292,24 +293,18 @@ class Exchange:
         if self.state is ENDED:
             return
         attempt, self.state = self._attempt, ENDED
-        usage, engine = (attempt.usage, attempt.worker.url) if attempt else (None, None)
-        tool_call = outcome is COMPLETED and attempt is not None and attempt.calls_tool
         self._hang_up()
         if self._keep_alive is not None:
             self._keep_alive.stop()
             self._keep_alive = None  # it refers back to us
-        self._relay.call_soon(partial(self._settle, outcome, usage, culprit, engine, tool_call))
+        self._relay.call_soon(partial(self._settle, outcome, attempt, culprit))
 
-    def _settle(
-        self,
-        outcome: Outcome,
-        usage: Usage | None,
-        culprit: Flight | None,
-        engine: str | None,
-        tool_call: bool,
-    ) -> None:
+    def _settle(self, outcome: Outcome, attempt: Attempt | None, culprit: Flight | None) -> None:
+        usage, engine, tool_call = None, None, False
+        if attempt is not None:
+            usage, engine = attempt.usage, attempt.worker.url
+            tool_call = attempt.calls_tool and outcome is COMPLETED
         relay = self._relay
         receipt = relay.driver.finish(self._ticket, outcome, usage, culprit)
-        relay.call_soon(
-            partial(relay.counters.on_end, Ended(receipt, self.request.http, self._status, engine, tool_call))
-        )
+        ended = Ended(receipt, self.request.http, self._status, engine, tool_call)
+        relay.call_soon(partial(relay.counters.on_end, ended))

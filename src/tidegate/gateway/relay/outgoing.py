@@ -20,8 +20,12 @@ _DROPPED = HOP_BY_HOP | {
 }
 
 
-def is_forwarded(name: bytes) -> bool:
-    return name not in _DROPPED and not name.startswith(b"x-override-")
+def forwarded(headers: dict[bytes, bytes]) -> list[tuple[bytes, bytes]]:
+    kept = []
+    for header in headers.items():
+        if header[0] not in _DROPPED and not header[0].startswith(b"x-override-"):
+            kept.append(header)
+    return kept
 
 
 class Outgoing(Struct):
@@ -42,10 +46,8 @@ class Outgoing(Struct):
         model = dialect.model_name(card)
         if model != fields.model:
             changes["model"] = msgspec.json.encode(model)
-        priority = dialect.priority(arrival.priority)
-        if priority != fields.priority and (
-            arrival.priority or fields.priority is not None or dialect.needs_priority
-        ):
+        has_priority = arrival.priority or fields.priority is not None or dialect.needs_priority
+        if has_priority and (priority := dialect.priority(arrival.priority)) != fields.priority:
             changes["priority"] = None if priority is None else b"%d" % priority
         if (
             arrival.stream
@@ -54,7 +56,7 @@ class Outgoing(Struct):
             and not fields.stream_options
         ):
             changes["stream_options"] = INCLUDE_USAGE
-        if fields.names_hosts:
+        if fields.names_hosts():
             changes.update(dict.fromkeys(PAIRING_FIELDS))
         return changes
 
@@ -63,18 +65,17 @@ class Outgoing(Struct):
         http = self.http
         body: list[Buffer] = edit(http.body, changes, self.spans) if changes else [http.body]
         lines = b""
-        for name, value in http.headers.items():
-            if is_forwarded(name):
-                lines += b"%b: %b\r\n" % (name, value)
+        for header in forwarded(http.headers):
+            lines += b"%b: %b\r\n" % header
         if worker.api_key is not None:
             lines += f"authorization: Bearer {worker.api_key}\r\n".encode()
         head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\nx-request-id: %b\r\n%bcontent-length: %d\r\n\r\n" % (
-            worker.base_path.encode(),
+            worker.wire_base_path,
             http.target,
-            worker.host_header.encode(),
+            worker.wire_host,
             self.arrival.id.encode(),
             lines,
-            sum(map(len, body)),
+            sum(map(len, body)) if changes else len(http.body),
         )
         return [head, *body]
 

@@ -4,8 +4,8 @@ A prefill delays its own request and every sequence beside it, so the choice is 
 least prompt work times sequences. A product needs no weights to tune.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 from tidegate.core import tuning
 from tidegate.core.engines.state import EngineState
@@ -19,24 +19,32 @@ _PASSING = (Hold.PREFILL, Hold.SLOTS, Hold.KV, Hold.STREAMS, Hold.RESERVED, Hold
 
 
 class Auto(Policy):
-    def rank(self, ticket: Ticket, now: float) -> Iterator[Candidate]:
+    def rank(self, ticket: Ticket, now: float) -> Iterable[Candidate]:
         engines = self.pool.sample(SAMPLE, self.rng)
-        holder = self.prefixes.holder(ticket)
-        if holder not in self.pool.members:
-            holder = None
-        elif holder is not None and holder not in engines:
+        holder = self.prefixes.holder(ticket) if ticket.size.blocks else None
+        if holder is None or holder not in self.pool.members:
+            return map(Candidate, self._by_delay(engines, ticket, now), repeat("least_delay"))
+        if holder not in engines:
             engines.append(holder)
-        if len(engines) > 1:
-            engines.sort(key=partial(self._delay, ticket, now))
+        return self._beside_holder(holder, self._by_delay(engines, ticket, now), ticket, now)
+
+    def _by_delay(self, engines: list[EngineState], ticket: Ticket, now: float) -> list[EngineState]:
+        delays = {}
         for engine in engines:
-            if holder is not None and self._should_wait(holder, engine, ticket, now):
+            work_tokens = engine.pacer.backlog_tokens(now) + ticket.prompt_tokens + REQUEST_TOKENS
+            if ticket.size.blocks:
+                work_tokens -= self.prefixes.cached_tokens(engine, ticket)
+            delays[engine] = work_tokens * (self.load(engine, ticket, now) + 1)
+        engines.sort(key=delays.__getitem__)
+        return engines
+
+    def _beside_holder(
+        self, holder: EngineState, engines: list[EngineState], ticket: Ticket, now: float
+    ) -> Iterator[Candidate]:
+        for engine in engines:
+            if self._should_wait(holder, engine, ticket, now):
                 yield Candidate(holder, "prefix", worth_waiting=True)
             yield Candidate(engine, "prefix" if engine is holder else "least_delay")
-
-    def _delay(self, ticket: Ticket, now: float, engine: EngineState) -> float:
-        own_tokens = ticket.prompt_tokens - self.prefixes.cached_tokens(engine, ticket)
-        work_tokens = engine.pacer.backlog_tokens(now) + own_tokens + REQUEST_TOKENS
-        return work_tokens * (self.load(engine, ticket, now) + 1)
 
     def _should_wait(self, holder: EngineState, other: EngineState, ticket: Ticket, now: float) -> bool:
         if self.pool.closed.get(holder) not in _PASSING or not self.settings.pacing:

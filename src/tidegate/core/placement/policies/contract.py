@@ -1,7 +1,7 @@
 """What every placement policy is given, and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from random import Random
 
 from msgspec import Struct
@@ -29,7 +29,7 @@ class Policy(ABC):
         self.rng = rng
 
     @abstractmethod
-    def rank(self, ticket: Ticket, now: float) -> Iterator[Candidate]:
+    def rank(self, ticket: Ticket, now: float) -> Iterable[Candidate]:
         """The engines that it wants, best first. It changes nothing, and is read until one is admitted."""
 
     def on_choice(self, ticket: Ticket, chosen: Candidate | None) -> None:  # noqa: B027
@@ -40,12 +40,12 @@ class Policy(ABC):
 
     def load(self, engine: EngineState, ticket: Ticket, now: float) -> float:
         """Sequences on the engine, other clients' too. One that must first load the adapter counts more."""
-        snapshot = engine.snapshot(now, self.settings.report_stale_s)
+        snapshot, own = engine.snapshot(now, self.settings.report_stale_s), engine.pacer.workload.sequences
         if snapshot is None:
-            return engine.sequences
+            return own
         sequences = snapshot.reported_sequences + snapshot.added_sequences
-        if sequences < engine.sequences:
-            sequences = engine.sequences
+        if sequences < own:
+            sequences = own
         card = ticket.model.card
         if card.parent is not None and card.name not in snapshot.report.active_adapters:
             return 2 * sequences + 4

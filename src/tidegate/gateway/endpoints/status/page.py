@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from tidegate.config.serve import ServeConfig
 from tidegate.core.dispatcher import Dispatcher
@@ -48,7 +49,7 @@ class StatusPage:
         try:
             self.keyring.check_admin(http.headers, changes=False)
         except ApiError as error:
-            return _document()._replace(status=error.status)
+            return structs.replace(_document(), status=error.status)
         return _document()
 
     async def figures(self, http: HttpRequest) -> Reply:
