@@ -19,6 +19,8 @@ from tidegate.core.queue import deadlines
 from tidegate.core.queue.quotas import CONCURRENCY_RETRY_S, Quotas
 from tidegate.core.queue.waiting import WaitingQueue
 from tidegate.core.receipts import make_receipt
+from tidegate.core.sessions.comebacks import least_hint_s
+from tidegate.core.sessions.sessions import Sessions
 from tidegate.core.settings import Settings
 from tidegate.core.types.order import Order
 from tidegate.core.types.outcomes import COMPLETED, Outcome, Reason, Refusal, Usage
@@ -39,6 +41,7 @@ class Dispatcher:
         self.settings = settings
         self.directory = Directory(settings)
         self.prefixes = PrefixIndex()
+        self.sessions = Sessions(self.prefixes, self.directory.engines)
         self.queue = WaitingQueue(settings)
         self.quotas = Quotas()
         self.running: dict[Ticket, Start] = {}
@@ -76,6 +79,7 @@ class Dispatcher:
             route = self.directory.widest_route(ticket.arrival.model)
             self._reopen_engines(route)
             if not self.placer.find_room(route, ticket, now) and not self._shared.grant_wait_s(ticket, route):
+                self.sessions.comebacks.restore(ticket, now)
                 return [self._refuse(ticket, route, Reason.QUEUE_FULL, now)]
         return ()
 
@@ -84,6 +88,8 @@ class Dispatcher:
         if ticket.stage is not NEW:
             return ()
         ticket.set_size(size)
+        if self.settings.pacing:
+            self.sessions.recognise(ticket, now)
         route = self.directory.route(ticket)
         if route is None:
             return [self._refuse(ticket, None, Reason.NO_BUCKET, now)]
@@ -94,7 +100,9 @@ class Dispatcher:
                 return decisions
             self.quotas.take(ticket)
         too_late = False
-        if (target_s := ticket.arrival.ttft_target_s) is not None:
+        if ticket.turn is not None:
+            ticket.oversized = True
+        elif (target_s := ticket.arrival.ttft_target_s) is not None:
             holder = self.prefixes.holder(ticket)
             cached_tokens = self.prefixes.cached_tokens(holder, ticket) if holder else 0
             deadlines.set_deadline(
@@ -134,6 +142,11 @@ class Dispatcher:
         flight.engine.on_first_token(flight, now)
         return self._wake(flight.engine, now)
 
+    def on_tool_call(self, ticket: Ticket, now: float) -> Decisions:
+        """Its answer, which is about to `finish`, ends in one."""
+        ticket.calls_tool = self.settings.pacing
+        return ()
+
     def on_slow_reader(self, flight: Flight, now: float) -> Decisions:
         flight.has_slow_reader = True
         return ()
@@ -167,6 +180,7 @@ class Dispatcher:
 
     def add_engine(self, engine: EngineState, now: float) -> Decisions:
         self.directory.engines[engine.name] = engine
+        self.prefixes.reset(engine)
         self._shared.on_engine(engine)
         return ()
 
@@ -179,7 +193,10 @@ class Dispatcher:
     def on_info(self, engine: EngineState, info: EngineInfo, now: float) -> Decisions:
         if info == engine.info:
             return ()
+        is_another = info.identity != engine.info.identity
         engine.set_info(info)
+        if is_another:
+            self.prefixes.reset(engine)
         self.directory.learn_models(engine)
         return self._regroup(engine, now)
 
@@ -191,7 +208,7 @@ class Dispatcher:
             engine.breaker.on_success()
         else:  # whatever answers there next may be another engine
             engine.pacer.forget()
-            self.prefixes.forget(engine)
+            self.prefixes.reset(engine)
         return self._regroup(engine, now)
 
     def on_report(
@@ -263,7 +280,8 @@ class Dispatcher:
         # `may_wait` ignores `too_late` on purpose. If the policy wants to wait for the engine that caches
         # this prefix and the deadline forbids it, we refuse: recomputing the prefix on another busy engine
         # costs more goodput than the request earns.
-        if (start := self._try_start(ticket, route, places.fits(ticket), now)) is not None:
+        must_queue = ticket.is_cold and route in self.queue.backlogged
+        if not must_queue and (start := self._try_start(ticket, route, places.fits(ticket), now)) is not None:
             return [start]
         if too_late:
             self.queue.on_early_refusal(ticket, route)
@@ -296,7 +314,7 @@ class Dispatcher:
             reason = Reason.DEADLINE if now >= ticket.start_by_s else Reason.QUEUE_TIMEOUT
             decisions.append(self._refuse(ticket, queue.route_of(ticket), reason, now))
         passed: set[Ticket] = set()
-        while (turn := queue.next(passed)) is not None:
+        while (turn := queue.next(passed, now)) is not None:
             waiter, promoted = turn
             waiter.ticket.promoted = promoted
             if (start := self._try_start(waiter.ticket, waiter.route, True, now)) is None:
@@ -306,20 +324,23 @@ class Dispatcher:
         return decisions
 
     def _try_start(self, ticket: Ticket, route: Route, may_wait: bool, now: float) -> Start | None:
+        if ticket.is_cold and may_wait and not self._shared.is_next_cold_turn(ticket, now):
+            return None
         placement = self.placer.place(route, ticket, may_wait, now)
         if placement is None:
             return None
         engine, reader = placement.engine, placement.prefill_engine or placement.engine
-        cached_tokens = 0
-        if ticket.size.blocks:
-            cached_tokens = self.prefixes.cached_tokens(reader, ticket)
-            self.prefixes.on_dispatch(reader, ticket.size.blocks, ticket.block_tokens)
+        cached_tokens = self.prefixes.cached_tokens(reader, ticket) if ticket.size.blocks else 0
         if self.queue.backlogged:
             self.queue.on_start(ticket, route, ticket.cost_tokens - cached_tokens, now)
         if ticket.stage is WAITING:
             self.queue.remove(ticket, now)
         ticket.is_sample = ticket.model.traffic.on_start(ticket.cost_tokens, ticket.patience_s, now)
         flight = reader.start(ticket, ticket.prompt_tokens - cached_tokens, now)
+        if ticket.turn is not None:
+            self.sessions.on_start(flight, now)
+        elif ticket.size.blocks:
+            self.prefixes.on_start(flight)
         prefill_flight = None
         if reader is not engine:
             prefill_flight, flight = flight, engine.start(ticket, 0, now)
@@ -331,8 +352,10 @@ class Dispatcher:
     def _release_flights(self, ticket: Ticket, answered: bool, usage: Usage | None, now: float) -> None:
         start = self.running.pop(ticket)
         reading = start.prefill_flight or start.flight
-        if not answered and reading.first_token_s is None:
-            self.prefixes.on_unread(reading.engine, ticket, reading.prompt_tokens - reading.uncached_tokens)
+        if ticket.size.blocks:
+            self.prefixes.on_end(reading, answered)
+        if ticket.turn is not None or ticket.calls_tool:
+            self.sessions.on_end(reading, answered, usage, now)
         start.flight.engine.end(start.flight, answered, usage, now)
         self.directory.reopen(start.flight.engine)
         if reading is not start.flight and reading in reading.engine.flights:
@@ -353,9 +376,19 @@ class Dispatcher:
                 reason = Reason.NO_ENGINE
             elif reason in _NO_PLACE and not self.queue.places[ticket.arrival.batch].bounds.max_sequences:
                 reason = next((_CAPS[cause] for cause in held_by if cause in _CAPS), reason)
-        refusal = Refusal(reason, deadlines.retry_after_s(wait_s, self._rng), held_by)
+        refusal = Refusal(reason, self._hint_s(ticket, reason, wait_s, now), held_by)
         self._exit(ticket, Outcome.REFUSED, now, refusal=refusal)
         return Refuse(ticket, refusal)
+
+    def _hint_s(self, ticket: Ticket, reason: Reason, wait_s: float | None, now: float) -> float:
+        if reason not in _FOR_LOAD or not self.settings.pacing:
+            return deadlines.retry_after_s(wait_s, self._rng)
+        # A turn's place is kept, so it need not stay away until the queue has drained.
+        hint_s = deadlines.retry_after_s(
+            None if ticket.turn else wait_s, self._rng, least_hint_s(ticket, now)
+        )
+        self.sessions.on_refusal(ticket, hint_s, now)
+        return hint_s
 
     def _exit(
         self,
@@ -396,6 +429,6 @@ def _learn_from(ticket: Ticket, receipt: Receipt, usage: Usage | None, now: floa
         is_lost = ticket.expires_s < math.inf and not receipt.in_time  # it had waited
         if receipt.output_tokens:
             model.traffic.lengths.add(receipt.output_tokens // ticket.sequences)
-    # A target that a header has tightened says nothing about our capacity.
-    if is_lost and not (arrival.least_ttft_s or arrival.least_tpot_s):
+    # A target that a header has tightened says nothing about our capacity. Nor does a turn, which may wait.
+    if is_lost and not (arrival.least_ttft_s or arrival.least_tpot_s or ticket.turn):
         model.traffic.on_loss(ticket.patience_s, now)

@@ -17,7 +17,7 @@ from tidegate.sim.clock import Clock
 from tidegate.sim.engine import Job, ModelledEngine
 from tidegate.sim.results import Result, is_in_time, patience_s
 from tidegate.sim.scenario import Scenario
-from tidegate.sim.traces.rows import Row
+from tidegate.sim.traces.rows import Row, TurnRow
 
 Record = Callable[[Result], None]
 
@@ -80,6 +80,8 @@ class Call:
             self._attempt.close()
             self._attempt = None
         world, row = self.world, self.row
+        if outcome is Outcome.COMPLETED and isinstance(row, TurnRow) and row.tool_call:
+            world.driver.tell(world.driver.core.on_tool_call, self._ticket)
         receipt = world.driver.finish(self._ticket, outcome, usage, culprit)
         tokens, first_s, end_s = receipt.output_tokens, receipt.first_token_s, receipt.end_s
         in_time = outcome is Outcome.COMPLETED and is_in_time(

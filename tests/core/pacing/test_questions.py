@@ -100,7 +100,7 @@ def test_asking_whose_turn_it_is_changes_nothing():
 
     def all_turns(now):
         passed = []
-        while turn := queue.next(passed):
+        while turn := queue.next(passed, now):
             passed.append(turn[0].ticket)
         return passed
 

@@ -1,23 +1,14 @@
-"""Which engine probably holds which prefix: each cache is mirrored as an LRU of its capacity."""
+"""Which engine probably holds which prefix, by a mirror of each one's cache."""
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Sequence
+from itertools import repeat
 
-from tidegate.core.engines.state import EngineState
+from tidegate.core import tuning
+from tidegate.core.engines.cache_mirror import Extent, Mirror
+from tidegate.core.engines.state import EngineState, Flight
 from tidegate.core.types.ticket import Ticket
-
-ASSUMED_CAPACITY_TOKENS = 256_000
-MAX_BLOCKS_PER_ENGINE = 32_768
-
-
-@dataclass(slots=True)
-class Mirror:
-    """Owns the blocks that one engine was sent, least recently used first, each with its tokens."""
-
-    blocks: OrderedDict[int, float] = field(default_factory=OrderedDict)
-    tokens: float = 0.0
+from tidegate.core.types.turn import Claim
 
 
 class PrefixIndex:
@@ -27,11 +18,17 @@ class PrefixIndex:
         self._mirrors: dict[EngineState, Mirror] = {}
         self._latest: dict[int, EngineState] = {}  # where each block was last sent
 
+    # Questions.
+
     def __len__(self) -> int:
         return len(self._latest)
 
+    def mirror(self, engine: EngineState) -> Mirror:
+        """That of an engine which is gone is empty, and is not kept."""
+        return self._mirrors.get(engine) or Mirror(engine.info.kv_capacity_tokens)
+
     def blocks_on(self, engine: EngineState) -> int:
-        return len(self._mirrors[engine].blocks) if engine in self._mirrors else 0
+        return len(self.mirror(engine).extents)
 
     def holder(self, ticket: Ticket) -> EngineState | None:
         """The engine that was last sent the longest known prefix of this prompt."""
@@ -44,42 +41,70 @@ class PrefixIndex:
         blocks = ticket.size.blocks
         if not blocks or (mirror := self._mirrors.get(engine)) is None:
             return 0
-        tokens = round(_known_blocks(blocks, mirror.blocks) * ticket.block_tokens)
+        tokens = round(_known_blocks(blocks, mirror.extents) * ticket.block_tokens)
         return tokens if tokens < ticket.prompt_tokens else ticket.prompt_tokens
 
-    def on_dispatch(self, engine: EngineState, blocks: Sequence[int], block_tokens: float) -> None:
-        if not blocks:
-            return
-        mirror = self._mirrors.get(engine) or self._mirrors.setdefault(engine, Mirror())
-        held, last_first = mirror.blocks, dict.fromkeys(reversed(blocks), engine)
-        self._latest.update(last_first)
-        before = len(held)
-        for block in last_first:
-            if block in held:
-                held.move_to_end(block)
-            else:
-                held[block] = block_tokens
-        mirror.tokens += (len(held) - before) * block_tokens
-        capacity_tokens = engine.info.kv_capacity_tokens or ASSUMED_CAPACITY_TOKENS
-        while held and (mirror.tokens >= capacity_tokens + 1 or len(held) > MAX_BLOCKS_PER_ENGINE):
-            self._drop(engine, mirror, next(iter(held)))
+    def victims(
+        self, engine: EngineState, ticket: Ticket, spare_share: float
+    ) -> Iterable[tuple[Claim, float]]:
+        """The histories that this prompt would evict there, with a share of the cache to spare."""
+        blocks, mirror = ticket.size.blocks, self._mirrors.get(engine)
+        if mirror is None or not mirror.claims:
+            return ()
+        known = _known_blocks(blocks, mirror.extents) if blocks else 0
+        tokens = ticket.prompt_tokens - known * ticket.block_tokens + mirror.capacity.tokens * spare_share
+        return mirror.victims(tokens, mirror.extents[blocks[known - 1]] if known else None)
 
-    def on_unread(self, engine: EngineState, ticket: Ticket, cached_tokens: int) -> None:
-        """The engine has not read this prompt after all. It keeps the `cached_tokens` that it had before."""
-        if ticket.size.blocks and (mirror := self._mirrors.get(engine)) is not None:
-            for block in ticket.size.blocks[round(cached_tokens / ticket.block_tokens) :]:
-                if block in mirror.blocks:
-                    self._drop(engine, mirror, block)
+    def residence(self, ticket: Ticket) -> EngineState | None:
+        """The engine that has nearly all of a turn's history, unless what it adds is large as well."""
+        if (holder := self.holder(ticket)) is None:
+            return None
+        cached_tokens = self.cached_tokens(holder, ticket)
+        small_tokens = max(cached_tokens, self.mirror(holder).capacity.tokens * tuning.SMALL_PART)
+        has_history = cached_tokens + ticket.block_tokens >= ticket.history_tokens * (1 - tuning.SMALL_PART)
+        return holder if has_history and ticket.prompt_tokens - cached_tokens <= small_tokens else None
+
+    # Events.
+
+    def reset(self, engine: EngineState) -> None:
+        """Its cache is empty, and nothing is known of its capacity but what it reports."""
+        self.forget(engine)
+        self._mirrors[engine] = Mirror(engine.info.kv_capacity_tokens)
 
     def forget(self, engine: EngineState) -> None:
         if (mirror := self._mirrors.pop(engine, None)) is not None:
-            for block in list(mirror.blocks):
-                self._drop(engine, mirror, block)
+            self._on_gone(engine, mirror.extents)
 
-    def _drop(self, engine: EngineState, mirror: Mirror, block: int) -> None:
-        mirror.tokens -= mirror.blocks.pop(block)
-        if self._latest.get(block) is engine:
-            del self._latest[block]
+    def on_dispatch(
+        self, engine: EngineState, blocks: Sequence[int], block_tokens: float, is_pinned: bool = False
+    ) -> Extent:
+        if not blocks or (mirror := self._mirrors.get(engine)) is None:
+            return Extent([], block_tokens)
+        extent = mirror.store(blocks, block_tokens, is_pinned)
+        self._latest.update(zip(blocks, repeat(engine)))
+        self._on_gone(engine, mirror.evict())
+        return extent
+
+    def on_start(self, flight: Flight) -> None:
+        """What runs is not evicted. But a cache of unknown size may run more than we assume that it holds."""
+        engine, ticket = flight.engine, flight.ticket
+        is_pinned = self.mirror(engine).capacity.is_known
+        flight.extent = self.on_dispatch(engine, ticket.size.blocks, ticket.block_tokens, is_pinned)
+
+    def on_end(self, flight: Flight, answered: bool) -> None:
+        """An engine that has not read the prompt after all keeps what it had cached of it before."""
+        ticket, mirror = flight.ticket, self.mirror(flight.engine)
+        if flight.extent is not None:
+            mirror.release(flight.extent)
+        if not answered and flight.first_token_s is None:
+            cached_blocks = round((flight.prompt_tokens - flight.uncached_tokens) / ticket.block_tokens)
+            self._on_gone(flight.engine, mirror.drop(ticket.size.blocks[cached_blocks:]))
+
+    def _on_gone(self, engine: EngineState, blocks: Iterable[int]) -> None:
+        latest = self._latest
+        for block in blocks:
+            if latest.get(block) is engine:
+                del latest[block]
 
 
 def _known_blocks(blocks: Sequence[int], known: Container[int]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tidegate.core.engines.breaker import Breaker
+from tidegate.core.engines.cache_mirror import Extent
 from tidegate.core.engines.load import Snapshot
 from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.types.outcomes import Usage
@@ -15,6 +16,7 @@ class Flight(Work, kw_only=True):
     """The core's record of one attempt: the work of one of our requests on one engine."""
 
     engine: EngineState
+    extent: Extent | None = None  # of its prompt, in the mirror of that engine's cache
 
 
 class EngineState:

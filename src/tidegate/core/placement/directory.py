@@ -7,7 +7,7 @@ from tidegate.core.engines.state import EngineState
 from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.placement.buckets import context_tokens, fitting_buckets
 from tidegate.core.placement.pool import Pool
-from tidegate.core.placement.route import BucketPools, Route
+from tidegate.core.placement.route import BucketPools, Line, Route
 from tidegate.core.settings import Bucket, Group, Settings
 from tidegate.core.types.model import Model
 from tidegate.core.types.reports import ModelCard, Role
@@ -27,7 +27,7 @@ class Directory:
         self._settings, self._has_one_bucket = settings, len(settings.buckets) == 1
         self._pools: dict[tuple[str, str, Role, int], Pool] = {}
         self._pools_by_engine: dict[EngineState, list[Pool]] = {}
-        self._routes: dict[tuple[str, tuple[str, ...], int, str | None], Route] = {}
+        self._routes: dict[tuple[str, tuple[str, ...], int, str | None, Line], Route] = {}
         self._widest: dict[str, Route] = {}
 
     def pools_of(self, engine: EngineState) -> Sequence[Pool]:
@@ -37,20 +37,22 @@ class Directory:
         """`None` if no bucket fits."""
         model, pinned_engine = ticket.model, ticket.arrival.pinned_engine
         tiers, name = model.context_tiers, ticket.arrival.model
-        if self._has_one_bucket and len(tiers) <= 1 and not ticket.size.exact and pinned_engine is None:
+        is_ordinary = pinned_engine is None and ticket.turn is None and not ticket.size.exact
+        if is_ordinary and self._has_one_bucket and len(tiers) <= 1:
             return self._widest.get(name) or self.widest_route(name)
         fitting = fitting_buckets(ticket, self._settings)
         if not fitting:
             return None
         # A prompt that seems too long for every engine goes to the largest, which decides.
         tier = bisect_left(tiers, context_tokens(ticket), hi=len(tiers) - 1) if len(tiers) > 1 else 0
-        return self._route(model, fitting, tiers[tier] if tier else 0, pinned_engine)
+        line = Line.COLD_TURNS if ticket.is_cold else Line.RESIDENT_TURNS if ticket.turn else Line.REQUESTS
+        return self._route(model, fitting, tiers[tier] if tier else 0, pinned_engine, line)
 
     def widest_route(self, model: str) -> Route:
         """Every engine that a request for the model could get, whatever its length."""
         route = self._widest.get(model)
         if route is None:
-            route = self._widest[model] = self._route(self.models[model], self._settings.buckets, 0, None)
+            route = self._widest[model] = self._route(self.models[model], self._settings.buckets)
         return route
 
     def learn_models(self, engine: EngineState) -> None:
@@ -97,13 +99,18 @@ class Directory:
                 self.reopen(engine)
 
     def _route(
-        self, model: Model, buckets: Sequence[Bucket], context: int, pinned_engine: str | None
+        self,
+        model: Model,
+        buckets: Sequence[Bucket],
+        context: int = 0,
+        pinned_engine: str | None = None,
+        line: Line = Line.REQUESTS,
     ) -> Route:
-        key = (model.card.name, tuple([bucket.id for bucket in buckets]), context, pinned_engine)
+        key = (model.card.name, tuple([bucket.id for bucket in buckets]), context, pinned_engine, line)
         route = self._routes.get(key)
         if route is None:
             pools = [self._bucket_pools(model.card.name, bucket, context) for bucket in buckets]
-            route = self._routes[key] = Route(model, pools, pinned_engine)
+            route = self._routes[key] = Route(model, pools, pinned_engine, line)
         return route
 
     def _bucket_pools(self, model: str, bucket: Bucket, context: int) -> BucketPools:

@@ -25,6 +25,7 @@ class Hold(StrEnum):
     TOO_LATE = "too_late"  # this request has waited too long to meet its target there
     STREAMS = "streams"  # one more would make too many answers late
     RESERVED = "reserved"  # it is making room for an earlier request
+    CACHE = "cache"  # this turn would evict histories that are about to return
     BUSY = "busy"  # it has just refused a request
     BREAKER = "breaker"
 

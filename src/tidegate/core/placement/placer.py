@@ -38,13 +38,17 @@ class Placer:
         A policy may prefer to wait for a full engine. That is granted only if the request `may_wait`.
         """
         for choose in (self._by_pin,) if route.pinned_engine else (self._by_policy, self._any):
+            waits = False
             for answer, prefill in route.buckets:
                 # Decode is admitted first: a prefill that finds no room there would hold its blocks.
                 chosen = choose(answer, ticket, now)
                 if chosen is None or (chosen.worth_waiting and not may_wait):
                     continue
                 if chosen.worth_waiting:
-                    return None
+                    if not ticket.is_cold:
+                        return None
+                    waits = True  # for room, which the next bucket may have
+                    continue
                 if prefill is None:
                     return Placement(chosen.engine, None, chosen.reason)
                 reader = self._by_policy(prefill, ticket, now)
@@ -52,6 +56,8 @@ class Placer:
                     reader = self._any(prefill, ticket, now)
                 if reader is not None:
                     return Placement(chosen.engine, reader.engine, reader.reason)
+            if waits:
+                break
         return None
 
     def find_room(self, route: Route, ticket: Ticket, now: float) -> bool:

@@ -1,13 +1,23 @@
 """A route is a model and the buckets that fit a request. It stays the same as engines come and go."""
 
+from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
 from tidegate.core.pacing.pacer import Pacer
+from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.pool import Pool
 from tidegate.core.types.model import Model
 
 CAUSES_SAMPLED = 8  # of each pool, so that a refusal costs the same in any fleet
+
+
+class Line(Enum):
+    """Turns wait apart from other requests, so that their long waits neither delay nor mislead those."""
+
+    REQUESTS = "requests"
+    RESIDENT_TURNS = "resident turns"
+    COLD_TURNS = "cold turns"
 
 
 class BucketPools(NamedTuple):
@@ -20,7 +30,10 @@ class BucketPools(NamedTuple):
 class Route:
     """Names the pools that may serve a request, in the order in which they are tried. It never changes."""
 
-    def __init__(self, model: Model, buckets: list[BucketPools], pinned_engine: str | None) -> None:
+    def __init__(
+        self, model: Model, buckets: list[BucketPools], pinned_engine: str | None, line: Line
+    ) -> None:
+        self.line = line
         self.model = model
         self.buckets = buckets
         self.pinned_engine = pinned_engine
@@ -44,4 +57,6 @@ class Route:
         """The caps and holds that keep its engines closed."""
         causes = (cause for pool in self.pools for cause in islice(pool.closed.values(), CAUSES_SAMPLED))
         # A wait runs out on a tick or a report, which has just reopened the engines. Name the last cause.
-        return tuple(dict.fromkeys([*causes] or [pool.last_cause for pool in self.pools if pool.last_cause]))
+        last_causes = [pool.last_cause for pool in self.pools if pool.last_cause]
+        own = [Hold.CACHE] if self.line is Line.COLD_TURNS else []
+        return tuple(dict.fromkeys([*own, *causes] or last_causes))

@@ -16,6 +16,10 @@ class SharedLimits:
         """The cap or hold that keeps the request from the engine, on the other replicas' account."""
         return None
 
+    def is_next_cold_turn(self, ticket: Ticket, now: float) -> bool:
+        """Whether no other replica has one that goes before it."""
+        return True
+
     def intercept(self, ticket: Ticket, now: float) -> Decisions | None:
         """Take over a request that its tenant's lease does not cover. `None` lets it go on."""
         return None

@@ -46,7 +46,7 @@ def expected_wait_s(ticket: Ticket, lanes: Lanes, own: Lane | None) -> float | N
     return lanes.forecast.seconds_to_drain(lanes.tokens_ahead(ticket.level, own)[0])
 
 
-def retry_after_s(drain_s: float | None, rng: Random) -> float:
+def retry_after_s(drain_s: float | None, rng: Random, floor_s: float = 0.0) -> float:
     least_s, most_s = RETRY_AFTER_RANGE_S
-    wait_s = max(least_s, UNKNOWN_DRAIN_S if drain_s is None else drain_s)
+    wait_s = max(least_s, floor_s, UNKNOWN_DRAIN_S if drain_s is None else drain_s)
     return min(wait_s, most_s / (1 + RETRY_JITTER)) * (1 + RETRY_JITTER * rng.random())

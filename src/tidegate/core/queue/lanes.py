@@ -58,7 +58,9 @@ class Lanes:
     def has_interactive(self) -> bool:
         return bool(self.levels) and not self.levels.peekitem(0)[0][0]
 
-    def next(self, passed: Container[Ticket], batch_only: bool) -> tuple[ServiceKey, Ticket] | None:
+    def next(
+        self, passed: Container[Ticket], batch_only: bool, now: float
+    ) -> tuple[ServiceKey, Ticket] | None:
         """The first waiter in the order of service that has not been passed over."""
         start = self._order.bisect_left((((True, -math.inf),),)) if batch_only else 0  # type: ignore[arg-type]
         waiters = ((lane, ticket) for _, lane in self._order.islice(start) for ticket in lane.waiters)

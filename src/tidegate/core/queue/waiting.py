@@ -1,15 +1,15 @@
 """The one queue: a bound over lanes, served by class, priority, fair share and arrival."""
 
-from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from tidegate.core.placement.route import Route
+from tidegate.core.placement.route import Line, Route
 from tidegate.core.queue import deadlines
 from tidegate.core.queue.batch_floor import BatchFloor
 from tidegate.core.queue.bounds import Places
+from tidegate.core.queue.cold_lanes import ColdLanes
 from tidegate.core.queue.fair_share import Flow
 from tidegate.core.queue.lanes import Lane, Lanes, ServiceKey
 from tidegate.core.settings import Settings
@@ -31,7 +31,7 @@ class WaitingQueue:
         # Indexed by `Arrival.batch`.
         self.places = (Places(settings.interactive, displaces=True), Places(settings.batch, displaces=False))
         self.backlogged: dict[Route, Lanes] = {}  # the routes that have waiters
-        self._lanes: defaultdict[Route, Lanes] = defaultdict(Lanes)  # a forecast outlives its waiters
+        self._lanes: dict[Route, Lanes] = {}  # a forecast outlives its waiters
         self._waiters: dict[Ticket, Waiter] = {}
         self._by_expiry: SortedList[tuple[float, Rank, Ticket]] = SortedList()
         self._charges: dict[Ticket, tuple[Flow, float]] = {}
@@ -51,7 +51,7 @@ class WaitingQueue:
     def expired(self, now: float) -> Ticket | None:
         return self._by_expiry[0][2] if self._by_expiry and self._by_expiry[0][0] <= now else None
 
-    def next(self, passed: Container[Ticket]) -> tuple[Waiter, bool] | None:
+    def next(self, passed: Container[Ticket], now: float) -> tuple[Waiter, bool] | None:
         """Whose turn it is, among the routes that may have room, and whether the batch floor promoted it."""
         heads: dict[Model, tuple[ServiceKey, Ticket]] = {}
         for route, lanes in self.backlogged.items():
@@ -59,10 +59,10 @@ class WaitingQueue:
                 continue
             model = route.model.base
             credit_tokens = self._batch_floor.credit_tokens(model)
-            head = lanes.next(passed, batch_only=True) if credit_tokens > 0 else None
+            head = lanes.next(passed, batch_only=True, now=now) if credit_tokens > 0 else None
             if head is not None and head[1].cost_tokens <= credit_tokens:
                 return self._waiters[head[1]], True
-            head = lanes.next(passed, batch_only=False)
+            head = lanes.next(passed, batch_only=False, now=now)
             if head is not None and (model not in heads or head[0] < heads[model][0]):
                 heads[model] = head
         # Virtual times of different models do not compare, so between models the rank decides.
@@ -92,6 +92,8 @@ class WaitingQueue:
     def add(self, ticket: Ticket, route: Route, now: float) -> None:
         fair_share = self.places[ticket.arrival.batch].take(ticket)
         flow = fair_share.enter(ticket.arrival)
+        if route not in self._lanes:
+            self._lanes[route] = ColdLanes() if route.line is Line.COLD_TURNS else Lanes()
         lanes = self.backlogged[route] = self._lanes[route]
         lane = flow.lanes.get(route)
         if lane is None:

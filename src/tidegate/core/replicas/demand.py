@@ -24,13 +24,13 @@ class Line(NamedTuple):
     held_by: str | None
 
 
-def lines_by_engine(queue: WaitingQueue) -> dict[EngineState, list[Line]]:
+def lines_by_engine(queue: WaitingQueue, now: float) -> dict[EngineState, list[Line]]:
     lines: dict[EngineState, list[Line]] = {}
     for route, lanes in queue.backlogged.items():
-        if (first := lanes.next((), batch_only=False)) is None:
+        if (first := lanes.next((), batch_only=False, now=now)) is None:
             continue
         head = first[1]
-        requests = lanes.levels[head.level].requests
+        requests = 1 if head.is_cold else lanes.levels[head.level].requests  # cold turns go one by one
         for pool in route.pools:
             for engine in pool.members:
                 held_by = pool.closed.get(engine)

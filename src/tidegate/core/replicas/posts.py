@@ -1,7 +1,8 @@
 """What replicas tell each other. Each keeps one post in the store, and replaces it every round."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from tidegate.core.sessions.news import News
 from tidegate.core.types.order import Level
 
 FORMAT_VERSION = 1  # raise it when a field changes its place or its meaning
@@ -53,6 +54,14 @@ class Spending(Struct, array_like=True):
     spent_tokens: float  # its count for all replicas, which leaks away
 
 
+class Turns(Struct, array_like=True):
+    """A replica's part in agents' sessions."""
+
+    news: list[tuple[int, News]] = []  # each with the serial of the first post that told of it
+    running: list[int] = []  # the serials of its turns that are being served
+    first_cold: dict[str, tuple[Level, float]] = {}  # by model; with when it first asked, by the wall clock
+
+
 class Post(Struct, array_like=True):
     replica: str
     serial: int
@@ -61,3 +70,4 @@ class Post(Struct, array_like=True):
     loads: dict[str, PeerLoad]
     dispatches: list[Dispatch]
     spending: dict[str, Spending]
+    turns: Turns = field(default_factory=Turns)  # release 0.1.0 neither writes nor reads it

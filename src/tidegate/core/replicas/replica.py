@@ -16,6 +16,7 @@ from tidegate.core.replicas.leases import LEASE_S, POST_LIFE_S, Lease
 from tidegate.core.replicas.posts import Claim, Demand, Dispatch, Post
 from tidegate.core.replicas.sharing import SharedEngine, known_slots
 from tidegate.core.replicas.tenants import SharedQuota
+from tidegate.core.replicas.turns import SharedTurns
 from tidegate.core.types.request import Tenant
 from tidegate.core.types.ticket import Ticket
 
@@ -41,6 +42,7 @@ class Replica(SharedLimits):
         self._tenants: dict[str, SharedQuota] = {}
         self._leases: dict[str, Lease] = {}  # those of the last post
         self._dispatches: deque[Dispatch] = deque(maxlen=MAX_DISPATCHES)
+        self._turns = SharedTurns(dispatcher.sessions, epoch_s)
         self._serial = self._failures = 0
         self._sent_s = -math.inf
         self._has_read = False
@@ -67,6 +69,9 @@ class Replica(SharedLimits):
 
     def hold(self, engine: EngineState, ticket: Ticket, inflight_cap: int | None, now: float) -> str | None:
         return self._engines[engine.name].hold(ticket, inflight_cap, self._dispatcher.settings.pacing, now)
+
+    def is_next_cold_turn(self, ticket: Ticket, now: float) -> bool:
+        return self._turns.is_next(ticket, now)
 
     def intercept(self, ticket: Ticket, now: float) -> Decisions | None:
         shared = self._tenants.get(ticket.arrival.tenant.name)
@@ -95,7 +100,7 @@ class Replica(SharedLimits):
         self._follow_fleet(now)
         self._note_dispatches(now)
         self._sent_s = now
-        lines = demand.lines_by_engine(self._dispatcher.queue)
+        lines = demand.lines_by_engine(self._dispatcher.queue, now)
         claims, self._leases = {}, {}
         for key, lease, used, wanted in self._limits(lines):
             self._leases[key] = lease
@@ -115,7 +120,10 @@ class Replica(SharedLimits):
         }
         spending = {name: shared.spending(now) for name, shared in self._tenants.items()}
         seen = {name: post.serial for name, post in self.peers.items()}
-        return Post(self.name, self._serial, seen, claims, loads, list(self._dispatches), spending)
+        read_serial = min(map(self._seen_by, self.peers.values()), default=self._serial - DISPATCH_ROUNDS)
+        read_serial = max(read_serial, self._serial - PROMPT_ROUNDS)
+        turns = self._turns.post(self._serial, read_serial, self._dispatcher.queue, now)
+        return Post(self.name, self._serial, seen, claims, loads, list(self._dispatches), spending, turns)
 
     def on_posts(self, posts: Sequence[Post], remembered: bool, now: float) -> Decisions:
         """The peers' posts as ours landed, and whether the store still had our last one."""
@@ -142,6 +150,7 @@ class Replica(SharedLimits):
                 lease.go_alone(len(self.peers) + 1)
             for sharing in self._engines.values():
                 sharing.on_loads({}, set(), now)
+            self._turns.on_posts({}, {}, now)
         return self._serve(now)
 
     # Inside.
@@ -171,7 +180,8 @@ class Replica(SharedLimits):
             for flight in reversed(list(islice(new, MAX_DISPATCHES))):
                 ticket = flight.ticket
                 sizes = flight.sequences, flight.prompt_tokens, flight.uncached_tokens
-                blocks = list(ticket.size.blocks[:MAX_DISPATCH_BLOCKS])
+                # A turn's blocks are in the news of its start.
+                blocks = [] if ticket.turn else list(ticket.size.blocks[:MAX_DISPATCH_BLOCKS])
                 age_s = now - flight.started_s
                 dispatches.append(Dispatch(self._serial, name, age_s, *sizes, ticket.block_tokens, blocks))
 
@@ -221,6 +231,7 @@ class Replica(SharedLimits):
             for sent in post.dispatches:
                 if sent.serial > told and (sharing := self._shared(sent.engine)) is not None:
                     sharing.on_dispatch(sent, self._dispatcher.prefixes, now)
+        self._turns.on_posts(self.peers, {name: post.serial for name, post in before.items()}, now)
         peers = self.peers.items()
         prompt = {name for name, post in peers if self._seen_by(post) > self._serial - PROMPT_ROUNDS}
         for engine in self._engines:

@@ -34,6 +34,7 @@ class Arrival(Struct, frozen=True, gc=False):
     least_ttft_s: float = 0.0
     least_tpot_s: float = 0.0
     session: str | None = None
+    from_agent: bool = False  # by its client's headers
     pinned_engine: str | None = None  # the only engine that can serve it
 
     @property

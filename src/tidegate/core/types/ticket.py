@@ -9,6 +9,7 @@ from tidegate.core.types.model import Model
 from tidegate.core.types.order import Level, Rank
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival, Size
+from tidegate.core.types.turn import Turn
 
 
 class Stage(Enum):
@@ -51,6 +52,15 @@ class Ticket(Struct, eq=False):
     floods: bool = False  # its sender asks for more than its fair share
     promoted: bool = False  # batch work that the batch floor has moved to the front
 
+    # The sessions'.
+    stayed_away_s: float = 0.0  # after it was last refused, as its hint asked
+    turn: Turn | None = None  # if it is an agent's
+    history_tokens: float = math.inf  # what it would find cached at best
+    last_engine: str | None = None
+    is_cold: bool = False  # no engine had that history when it came
+    overdue_s: float = math.inf  # from then on it may evict others
+    calls_tool: bool = False  # its answer ends in a tool call
+
     # Placement's.
     placement_reason: str | None = None
     reserved_engine: str | None = None  # the one engine that makes room for this large request
@@ -60,6 +70,15 @@ class Ticket(Struct, eq=False):
     failures: int = 0
     failed_engine: str | None = None
     answer_begun: bool = False  # its client has been sent a byte
+
+    @property
+    def first_asked_s(self) -> float:
+        """When its first attempt arrived."""
+        return self.rank[1]
+
+    @property
+    def serial(self) -> int:
+        return self.rank[3]
 
     @property
     def relative_size(self) -> float:

@@ -9,7 +9,7 @@ from tidegate.config.terms import terms_for
 from tidegate.core.types.request import Arrival
 from tidegate.gateway.http.messages import HttpRequest, header_text, request_id
 from tidegate.gateway.relay.keys import Caller, Headers
-from tidegate.gateway.relay.sessions import SESSION_HEADERS, session_of
+from tidegate.gateway.relay.sessions import AGENT_HEADERS, SESSION_HEADERS, session_of
 from tidegate.wire.apis import Api
 from tidegate.wire.body import ABSENT, Fields
 from tidegate.wire.errors import ApiError
@@ -68,6 +68,7 @@ def _amended(arrival: Arrival, headers: Headers, caller: Caller, session: str | 
     return structs.replace(
         arrival,
         session=session,
+        from_agent=not AGENT_HEADERS.isdisjoint(headers),
         batch=arrival.batch or traffic_class == b"batch",
         ttft_target_s=ttft_s or arrival.ttft_target_s,
         tpot_target_s=tpot_s or arrival.tpot_target_s,

@@ -305,6 +305,8 @@ class Exchange:
             usage, engine = attempt.usage, attempt.worker.url
             tool_call = attempt.calls_tool and outcome is COMPLETED
         relay = self._relay
+        if tool_call:
+            relay.driver.tell(relay.driver.core.on_tool_call, self._ticket)
         receipt = relay.driver.finish(self._ticket, outcome, usage, culprit)
         ended = Ended(receipt, self.request.http, self._status, engine, tool_call)
         relay.call_soon(partial(relay.counters.on_end, ended))

@@ -18,6 +18,10 @@ SESSION_HEADERS = {
     b"x-openwebui-chat-id": b"",
     b"x-litellm-session-id": b"",
 }
+# Only coding agents send these. Other sessions are known as theirs once an answer has called a tool.
+AGENT_HEADERS = frozenset(
+    (b"x-claude-code-session-id", b"session-id", b"session_id", b"thread-id", b"x-session-affinity")
+)
 
 
 def session_of(http: HttpRequest, fields: Fields, tenant: Tenant) -> str | None:

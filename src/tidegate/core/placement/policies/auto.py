@@ -5,12 +5,14 @@ least prompt work times sequences. A product needs no weights to tune.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import repeat
 
 from tidegate.core import tuning
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.policies.contract import Candidate, Policy
+from tidegate.core.placement.policies.working_sets import WorkingSets
 from tidegate.core.types.ticket import Ticket
 
 SAMPLE = 4
@@ -19,7 +21,13 @@ _PASSING = (Hold.PREFILL, Hold.SLOTS, Hold.KV, Hold.STREAMS, Hold.RESERVED, Hold
 
 
 class Auto(Policy):
+    @cached_property
+    def _turns(self) -> WorkingSets:
+        return WorkingSets(self.pool, self.prefixes, self.settings, self.rng)
+
     def rank(self, ticket: Ticket, now: float) -> Iterable[Candidate]:
+        if ticket.turn is not None and self.pool.role != "decode":
+            return self._turns.rank(ticket, now)
         engines = self.pool.sample(SAMPLE, self.rng)
         holder = self.prefixes.holder(ticket) if ticket.size.blocks else None
         if holder is None or holder not in self.pool.members:
@@ -34,6 +42,8 @@ class Auto(Policy):
             work_tokens = engine.pacer.backlog_tokens(now) + ticket.prompt_tokens + REQUEST_TOKENS
             if ticket.size.blocks:
                 work_tokens -= self.prefixes.cached_tokens(engine, ticket)
+                for claim, tokens in self.prefixes.victims(engine, ticket, 0):
+                    work_tokens += tokens * (claim.until_s > now)  # an agent would have them read again
             delays[engine] = work_tokens * (self.load(engine, ticket, now) + 1)
         engines.sort(key=delays.__getitem__)
         return engines

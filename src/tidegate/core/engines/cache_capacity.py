@@ -1,0 +1,50 @@
+"""How much an engine's cache really keeps. It may offload to host memory, or report no capacity at all.
+
+The evidence is a history's *depth* when it returns: its own tokens, and all that were used since. One that
+was kept bounds the capacity from below, and one that was lost from above.
+"""
+
+import math
+
+from tidegate.core import tuning
+
+ASSUMED_TOKENS = 256_000
+
+
+class CacheCapacity:
+    """Owns the estimate, and the evidence for it."""
+
+    def __init__(self, reported_tokens: int | None) -> None:
+        self._reported_tokens = reported_tokens or 0
+        self._kept_tokens = 0.0
+        self._lost_tokens: list[float] = []  # the latest depths
+        self._doubted_s = -math.inf
+        self._estimate()
+
+    @property
+    def may_keep_more(self) -> bool:
+        """It counts its cached tokens, and has not been seen to lose any."""
+        return bool(self._kept_tokens) and not self._lost_tokens
+
+    def on_kept(self, depth_tokens: float) -> None:
+        self._kept_tokens = max(self._kept_tokens, depth_tokens)
+        self._lost_tokens = [tokens for tokens in self._lost_tokens if tokens > depth_tokens]
+        self._estimate()
+
+    def on_lost(self, depth_tokens: float, stored_s: float, missed_s: float) -> None:
+        if depth_tokens < max(self._kept_tokens, self._reported_tokens):
+            if stored_s < self._doubted_s:
+                return  # one restart would explain both this loss and the last
+            self._doubted_s = missed_s
+        self._lost_tokens = [*self._lost_tokens[-2 * tuning.FEW_SAMPLES :], max(depth_tokens, 1)]
+        self._estimate()
+
+    def _estimate(self) -> None:
+        most_tokens = sorted([*self._lost_tokens, math.inf, math.inf])[1]  # one loss proves nothing
+        kept_tokens = self._kept_tokens = min(self._kept_tokens, most_tokens)
+        trusts_report = 0 < self._reported_tokens >= kept_tokens * (1 - tuning.SMALL_PART)
+        self.is_known = trusts_report or most_tokens < math.inf
+        if trusts_report:
+            self.tokens = min(max(self._reported_tokens, kept_tokens), most_tokens)
+        else:
+            self.tokens = most_tokens if self.is_known else max(kept_tokens, ASSUMED_TOKENS)

@@ -1,0 +1,63 @@
+"""How replicas come to one view of agents' sessions, and form one line for room in the caches."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from tidegate.core.placement.route import Line
+from tidegate.core.queue.waiting import WaitingQueue
+from tidegate.core.replicas.posts import Post, Turns
+from tidegate.core.sessions.news import News
+from tidegate.core.sessions.sessions import HERE, Sessions
+from tidegate.core.sessions.tuning import LONGEST_WAIT_S
+from tidegate.core.types.order import Level
+from tidegate.core.types.ticket import Ticket
+
+MAX_NEWS = 256
+LONGEST_YIELD_S = LONGEST_WAIT_S / 4  # once it is overdue. The peer's turn may be stuck for its own reasons.
+
+
+class SharedTurns:
+    """Owns the news that peers have yet to read, and the best of their cold turns for each model."""
+
+    def __init__(self, sessions: Sessions, epoch_s: float) -> None:
+        self._sessions, self._epoch_s = sessions, epoch_s
+        sessions.untold = deque(maxlen=MAX_NEWS)
+        self._news: deque[tuple[int, News]] = deque(maxlen=MAX_NEWS)
+        self._first_cold: dict[str, tuple[Level, float]] = {}
+
+    def is_next(self, ticket: Ticket, now: float) -> bool:
+        """Room comes free for all replicas at once. If each took it, each would fill the cache."""
+        first = self._first_cold.get(ticket.arrival.model)
+        return first is None or self._place(ticket) <= first or now > ticket.overdue_s + LONGEST_YIELD_S
+
+    def post(self, serial: int, read_serial: int, queue: WaitingQueue, now: float) -> Turns:
+        """All peers that keep up have read the post `read_serial`."""
+        news, sessions = self._news, self._sessions
+        while news and news[0][0] <= read_serial:
+            news.popleft()
+        news.extend((serial, each) for each in sessions.untold)
+        sessions.untold.clear()
+        first_cold: dict[str, tuple[Level, float]] = {}
+        for route, lanes in queue.backlogged.items():
+            if route.line is Line.COLD_TURNS and (head := lanes.next((), batch_only=False, now=now)):
+                model, place = head[1].arrival.model, self._place(head[1])
+                first_cold[model] = min(place, first_cold.get(model, place))
+        running = [serial for replica, serial in sessions.histories.visits if replica == HERE]
+        return Turns(list(news), running, first_cold)
+
+    def on_posts(self, posts: Mapping[str, Post], told: Mapping[str, int], now: float) -> None:
+        """`told` has each peer's last post that we have taken in."""
+        sessions, self._first_cold = self._sessions, {}
+        for name, post in posts.items():
+            for serial, news in post.turns.news:
+                if serial > told.get(name, 0):
+                    sessions.on_news(name, news, now)
+            for model, place in post.turns.first_cold.items():
+                self._first_cold[model] = min(place, self._first_cold.get(model, place))
+        running = {(name, serial) for name, post in posts.items() for serial in post.turns.running}
+        for key in sessions.histories.visits.keys() - running:
+            if key[0] != HERE:
+                sessions.histories.on_abort(key)
+
+    def _place(self, ticket: Ticket) -> tuple[Level, float]:
+        return ticket.level, ticket.first_asked_s + self._epoch_s

@@ -1,0 +1,1 @@
+"""Coding agents' sessions: whose turn a request is, and whose history an engine should keep."""

@@ -1,0 +1,29 @@
+"""What happens to sessions, as values. A gateway applies its own, and tells them to the other replicas."""
+
+from msgspec import Struct
+
+from tidegate.core.types.turn import Turn
+
+
+class TurnStarted(Struct, frozen=True, array_like=True, tag=1):
+    serial: int  # of its request, at its gateway
+    turn: Turn
+    engine: str
+    read_tokens: int
+
+
+class TurnAnswered(Struct, frozen=True, array_like=True, tag=2):
+    serial: int
+    turn: Turn
+    engine: str
+    calls_tool: bool
+    cached_share: float | None  # of its prompt, by the engine's own count
+
+
+class Refused(Struct, frozen=True, array_like=True, tag=3):
+    fingerprint: tuple[str, str | int, int]  # its tenant, its session or last block, and its bytes
+    waited_s: float  # since its first attempt
+    hint_s: float
+
+
+News = TurnStarted | TurnAnswered | Refused

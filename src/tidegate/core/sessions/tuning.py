@@ -1,0 +1,19 @@
+"""The constants of sessions, each with its reason. docs/agents.md explains the method."""
+
+LONGEST_WAIT_S = 100.0
+"""Then a cold turn evicts others. An SDK's three attempts outlast it, at the default queue timeout."""
+
+WAIT_REFILLS = 4
+"""A cold turn waits for at most so many times what refilling a cache takes. Longer would gain little."""
+
+ATTEMPTS = 3
+"""What OpenAI's and Anthropic's SDKs make. Hints are long enough for so few to outlast the wait."""
+
+FIRST_HINT_S = 1.0
+"""A turn cannot be started while it is away, so it is asked back soon. `Retry-After` has no smaller unit."""
+
+KEPT_PAUSES = 128
+"""For each way in which an answer can end: a few from every session of a crowd."""
+
+MAX_SESSIONS = 16_384
+"""In each table. Far more than any fleet's caches hold."""
