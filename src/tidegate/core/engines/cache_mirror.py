@@ -40,6 +40,10 @@ class Mirror:
         self.rests_until_s = 0.0  # after a cold turn, so that the others get their work done
         self._idle: OrderedDict[Extent, None] = OrderedDict()  # least recently used first
 
+    def residents(self, now: float) -> Iterator[tuple[Extent, Claim]]:
+        """The histories that are in use, or are expected back."""
+        return ((extent, claim) for extent, claim in self.claims.items() if claim.until_s > now)
+
     def victims(self, tokens: float, reused: Extent | None) -> Iterator[tuple[Claim, float]]:
         """The histories that so many more tokens would evict, and how many of each. Running ones go last."""
         excess_tokens = self.tokens + tokens - self.capacity.tokens

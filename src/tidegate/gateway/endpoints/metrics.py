@@ -152,7 +152,14 @@ def _models(
         by_model = {(name, model.base.card.name): counts[name] for name, model in models.items()}
         yield _gauge(f"model_requests_{state}", f"Requests {state}, adapters too.", by_model, "model", "base")
     known = {name: Totals() for name in core.directory.models}
-    yield from _totals("model", known | counters.by_model)
+    totals = known | counters.by_model
+    yield from _totals("model", totals)
+    waiting = {name: census.cold_turns_by_model[name] for name in known}
+    yield _gauge("model_sessions_waiting", "Agents' turns that wait for room in a cache.", waiting, "model")
+    queries = {name: each.cache_query_tokens for name, each in totals.items()}
+    yield _counter("model_cache_query_tokens", "Of prompts whose cached part was told.", queries, "model")
+    hits = {name: each.cache_hit_tokens for name, each in totals.items()}
+    yield _counter("model_cache_hit_tokens", "Those that were cached.", hits, "model")
 
 
 def _tenants(counters: Counters, census: Census) -> Iterator[Metric]:
@@ -186,6 +193,12 @@ def _engines(engines: list[EngineReading]) -> Iterator[Metric]:
         yield each(name, meaning, [getattr(e.load, name) for e in engines])
     yield each("prefill_tokens_per_second", "Its learned speed.", [e.prefill_tokens_per_s for e in engines])
     yield each("decode_tokens_per_second", "Its learned speed.", [e.decode_tokens_per_s for e in engines])
+    yield each(
+        "sessions_resident", "Agents' histories that it keeps.", [e.resident_sessions for e in engines]
+    )
+    yield each(
+        "cache_tokens", "What its cache keeps: reported or learned.", [e.cache_tokens for e in engines]
+    )
     limits = {(e.url, limit.name): limit for e in engines for limit in e.limits}
     limits |= {
         (e.url, name): Limit(name, used, math.inf) for e in engines for name, used in e.unlimited.items()

@@ -44,6 +44,8 @@ class Totals:
     # Kept for models only.
     refused_by_rule: int = 0  # more engines would not have helped
     abandoned: int = 0  # their clients left while they waited
+    cache_query_tokens: int = 0  # of the prompts for which an engine said how many were cached
+    cache_hit_tokens: int = 0
 
 
 class Counters:
@@ -90,6 +92,9 @@ class Counters:
         else:
             self.queue_wait.add(receipt.started_s)
             prompt_tokens, output_tokens = receipt.prompt_tokens, receipt.output_tokens
+            if receipt.cached_tokens is not None:
+                of_model.cache_query_tokens += prompt_tokens
+                of_model.cache_hit_tokens += receipt.cached_tokens
             in_time = receipt.in_time
             for totals in (of_tenant, of_model):
                 totals.prompt_tokens += prompt_tokens

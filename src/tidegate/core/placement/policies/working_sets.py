@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tidegate.core import tuning
-from tidegate.core.engines.cache_mirror import Mirror
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.policies.contract import Candidate, Policy
@@ -34,7 +33,9 @@ class WorkingSets(Policy):
             if self._beats_recomputing(home, ticket, now):
                 yield Candidate(home, "prefix", worth_waiting=True)
         mirrors = {engine: self.prefixes.mirror(engine) for engine in engines}
-        residents = _residents_by_tenant(mirrors.values(), now)
+        residents = Counter(
+            claim.tenant.name for each in mirrors.values() for _, claim in each.residents(now)
+        )
         is_overdue = now >= ticket.overdue_s or ticket.promoted
         damages = {}
         for engine, mirror in mirrors.items():
@@ -58,7 +59,7 @@ class WorkingSets(Policy):
                 if not may_evict or (claim.level < ticket.level and not ticket.promoted):
                     return None
                 claimed_tokens += tokens
-        resident_tokens = sum(extent.tokens for extent, claim in mirror.claims.items() if claim.until_s > now)
+        resident_tokens = sum(extent.tokens for extent, _ in mirror.residents(now))
         return Damage(claimed_tokens, moves, freshest_s, resident_tokens)
 
     def _beats_recomputing(self, home: EngineState, ticket: Ticket, now: float) -> bool:
@@ -67,12 +68,6 @@ class WorkingSets(Policy):
             return False
         recompute_s = self.prefixes.cached_tokens(home, ticket) * home.pacer.costs.token_s
         return now - ticket.first_asked_s < recompute_s * (home.sequences + 1)
-
-
-def _residents_by_tenant(mirrors: Iterable[Mirror], now: float) -> Counter[str]:
-    return Counter(
-        claim.tenant.name for each in mirrors for claim in each.claims.values() if claim.until_s > now
-    )
 
 
 def _yields(claim: Claim, ticket: Ticket, residents: Counter[str]) -> bool:

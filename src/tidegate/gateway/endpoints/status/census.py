@@ -29,6 +29,7 @@ class Census:
     first_arrival_s: dict[Cohort, float] = field(default_factory=dict)
     waiting_by_model: Counter[str] = field(default_factory=Counter)
     running_by_model: Counter[str] = field(default_factory=Counter)
+    cold_turns_by_model: Counter[str] = field(default_factory=Counter)  # among the waiters
 
     def count_waiter(self, arrival: Arrival) -> None:
         self.waiting_by_model[arrival.model] += 1
@@ -54,5 +55,6 @@ class CensusTaker:
                 await asyncio.sleep(0)
                 for ticket in waiting[start : start + SLICE]:
                     census.count_waiter(ticket.arrival)
+                    census.cold_turns_by_model[ticket.arrival.model] += ticket.is_cold
                 census.running_by_model.update(each.arrival.model for each in running[start : start + SLICE])
             return census

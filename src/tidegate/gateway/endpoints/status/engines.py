@@ -36,6 +36,8 @@ class EngineReading(Struct):
     held_by: list[str]
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
+    resident_sessions: int
+    cache_tokens: int | None  # that it keeps: reported, or learned
 
 
 def read_engines(workers: Mapping[str, Worker], dispatcher: Dispatcher, now: float) -> list[EngineReading]:
@@ -46,7 +48,7 @@ def read_engine(worker: Worker, dispatcher: Dispatcher, now: float) -> EngineRea
     engine, settings = worker.engine, dispatcher.settings
     load = _load(engine, settings, now)
     pacer, learned = engine.pacer, _learned_limits(engine, dispatcher, now)
-    gap_s = pacer.gap_s()
+    gap_s, mirror = pacer.gap_s(), dispatcher.prefixes.mirror(engine)
     return EngineReading(
         url=worker.url,
         role=engine.role,
@@ -65,6 +67,8 @@ def read_engine(worker: Worker, dispatcher: Dispatcher, now: float) -> EngineRea
         held_by=held_by(engine, dispatcher),
         prefill_tokens_per_s=1 / pacer.costs.token_s if pacer.costs.token_s else None,
         decode_tokens_per_s=max(1, min(engine.sequences, pacer.ceiling.sequences)) / gap_s if gap_s else None,
+        resident_sessions=sum(1 for _ in mirror.residents(now)),
+        cache_tokens=round(mirror.capacity.tokens) if mirror.capacity.is_known else None,
     )
 
 

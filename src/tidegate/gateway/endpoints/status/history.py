@@ -22,6 +22,8 @@ class Moment(Struct, gc=False):
     tokens: int
     good_tokens: int
     refusals: dict[str, int]
+    cache_query_tokens: int
+    cache_hit_tokens: int
 
 
 class History:
@@ -43,6 +45,8 @@ class History:
             tokens=sum(each.prompt_tokens + each.output_tokens for each in totals),
             good_tokens=sum(each.good_tokens for each in totals),
             refusals=dict(counters.refusals),
+            cache_query_tokens=sum(each.cache_query_tokens for each in totals),
+            cache_hit_tokens=sum(each.cache_hit_tokens for each in totals),
         )
         self.moments.append(moment)
         self.demand.sample(counters.by_model, now)

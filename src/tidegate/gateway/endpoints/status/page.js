@@ -3,6 +3,7 @@
 
 const POLL_MS = 1000;
 const SMOOTHED_SAMPLES = 5;
+const HIT_RATE_SAMPLES = 60;
 const SHORTEST_CHART_S = 60;
 const TONES = ["bad", "warn", "violet", "tide", "good", "faint"];
 const STATE_TONES = { ready: "good", draining: "warn" };
@@ -13,6 +14,7 @@ const CAUSES = {
   kv: "the KV cache has no room for the next prompt",
   streams: "one more request would slow the running answers too much",
   reserved: "room is being made for an earlier, larger request",
+  cache: "an agent's history would evict others that are about to return",
   busy: "the engine has just refused or failed a request",
   breaker: "the engine keeps failing, and its breaker is open",
   no_engine: "no engine is ready",
@@ -129,12 +131,17 @@ function showTiles(status, good, wasted, refused) {
   const [model, demand] = Object.entries(status.demand).sort((a, b) => b[1] - a[1])[0] ?? ["no model yet", 0];
   const longestS = Math.max(0, ...status.queue.map((group) => group.longest_wait_s));
   const ready = status.engines.filter((engine) => engine.state === "ready").length;
+  const resident = sum(status.engines.map((engine) => engine.resident_sessions));
+  const recent = status.history.slice(-HIT_RATE_SAMPLES);
+  const gained = (counter) => recent.at(-1)[counter] - recent[0][counter];
   byId("tiles").replaceChildren(
     tile("Demand over capacity", `${demand.toFixed(2)}×`, model, demand > 1 ? "warn" : ""),
     tile("Goodput", amount(good), `tokens a second, ${percent(good, good + wasted)} of all`),
     tile("Running", amount(status.running), `on ${ready} of ${status.engines.length} engines`),
     tile("Waiting", amount(status.waiting), status.waiting ? `for up to ${duration(longestS)}` : "requests"),
     tile("Refused", amount(refused), "requests a second", refused ? "bad" : ""),
+    tile("Resident sessions", amount(resident), `${amount(status.waiting_sessions)} more wait for room`),
+    tile("Cache hits", percent(gained("cache_hit_tokens"), gained("cache_query_tokens")), "in the last minute"),
   );
 }
 

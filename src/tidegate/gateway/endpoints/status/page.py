@@ -16,6 +16,8 @@ from msgspec import structs
 
 from tidegate.config.serve import ServeConfig
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.placement.holds import Hold
+from tidegate.core.placement.route import Line
 from tidegate.core.types.outcomes import Reason
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.endpoints.health import Health
@@ -64,6 +66,7 @@ class StatusPage:
             "tpot_slo_ms": self.config.tpot_slo_ms,
             "waiting": len(core.queue),
             "running": len(core.running),
+            "waiting_sessions": census.cold_turns_by_model.total(),
             "demand": self.history.demand.by_model(),
             "holds": _holds(core),
             "queue": _queue(census, now),
@@ -82,6 +85,13 @@ def _holds(core: Dispatcher) -> list[dict[str, Any]]:
         for route in routes
         for pool in route.pools
         for engine, cause in pool.closed.items()
+    }
+    closed |= {
+        (route.model.card.name, Hold.CACHE, engine)
+        for route in routes
+        if route.line is Line.COLD_TURNS
+        for pool in route.pools
+        for engine in pool.open
     }
     engines = Counter((model, cause) for model, cause, _ in closed)
     engines.update(
