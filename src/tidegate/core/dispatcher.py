@@ -88,8 +88,9 @@ class Dispatcher:
         if ticket.stage is not NEW:
             return ()
         ticket.set_size(size)
-        if self.settings.pacing:
-            self.sessions.recognise(ticket, now)
+        if self.settings.pacing and self.sessions.recognise(ticket, now):
+            readers = self.directory.widest_route(ticket.arrival.model).readers()
+            self.sessions.set_terms(ticket, next(readers, None))
         route = self.directory.route(ticket)
         if route is None:
             return [self._refuse(ticket, None, Reason.NO_BUCKET, now)]
@@ -100,9 +101,7 @@ class Dispatcher:
                 return decisions
             self.quotas.take(ticket)
         too_late = False
-        if ticket.turn is not None:
-            ticket.oversized = True
-        elif (target_s := ticket.arrival.ttft_target_s) is not None:
+        if (target_s := ticket.arrival.ttft_target_s) is not None and ticket.turn is None:
             holder = self.prefixes.holder(ticket)
             cached_tokens = self.prefixes.cached_tokens(holder, ticket) if holder else 0
             deadlines.set_deadline(

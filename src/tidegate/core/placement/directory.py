@@ -45,7 +45,7 @@ class Directory:
             return None
         # A prompt that seems too long for every engine goes to the largest, which decides.
         tier = bisect_left(tiers, context_tokens(ticket), hi=len(tiers) - 1) if len(tiers) > 1 else 0
-        line = Line.COLD_TURNS if ticket.is_cold else Line.RESIDENT_TURNS if ticket.turn else Line.REQUESTS
+        line = Line.COLD_TURNS if ticket.is_cold else Line.WARM_TURNS if ticket.turn else Line.REQUESTS
         return self._route(model, fitting, tiers[tier] if tier else 0, pinned_engine, line)
 
     def widest_route(self, model: str) -> Route:

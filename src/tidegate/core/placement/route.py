@@ -1,9 +1,11 @@
 """A route is a model and the buckets that fit a request. It stays the same as engines come and go."""
 
+from collections.abc import Iterator
 from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
+from tidegate.core.engines.state import EngineState
 from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.pool import Pool
@@ -16,7 +18,7 @@ class Line(Enum):
     """Turns wait apart from other requests, so that their long waits neither delay nor mislead those."""
 
     REQUESTS = "requests"
-    RESIDENT_TURNS = "resident turns"
+    WARM_TURNS = "warm turns"
     COLD_TURNS = "cold turns"
 
 
@@ -47,10 +49,13 @@ class Route:
     def may_have_room(self) -> bool:
         return any(answer.open and (prefill is None or prefill.open) for answer, prefill in self.buckets)
 
+    def readers(self) -> Iterator[EngineState]:
+        """The engines that would read the prompt."""
+        return (engine for pools in self.buckets for engine in (pools.prefill or pools.answer).members)
+
     def quickest_pacer(self) -> Pacer | None:
         """Of the engine that reads prompts fastest, among a few. `None` without any."""
-        readers = (engine for pools in self.buckets for engine in (pools.prefill or pools.answer).members)
-        pacers = (engine.pacer for engine in islice(readers, CAUSES_SAMPLED))
+        pacers = (engine.pacer for engine in islice(self.readers(), CAUSES_SAMPLED))
         return min(pacers, key=lambda pacer: pacer.costs.token_s, default=None)
 
     def held_by(self) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Agents' histories: where each one is, who claims it, and what its return teaches."""
 
 import math
-from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -9,10 +8,10 @@ from tidegate.core import tuning
 from tidegate.core.engines.cache_mirror import Extent, Mirror
 from tidegate.core.engines.prefix_index import PrefixIndex
 from tidegate.core.engines.state import EngineState
+from tidegate.core.sessions.news import TurnAnswered, TurnStarted
 from tidegate.core.sessions.pauses import Pause, Pauses
-from tidegate.core.sessions.tuning import MAX_SESSIONS
+from tidegate.core.sessions.tuning import EDITED_SHARE, MAX_SESSIONS
 from tidegate.core.types.lru import Lru
-from tidegate.core.types.request import Tenant
 from tidegate.core.types.turn import Claim, Turn
 
 VisitKey = tuple[str, int]  # a replica, and the serial of a request there
@@ -21,8 +20,10 @@ VisitKey = tuple[str, int]  # a replica, and the serial of a request there
 class History(Struct, eq=False):
     """The prompt of an agent's last turn. A subagent, a fork and a compacted session each have their own."""
 
+    mark: int  # a block near its end, by which the next turn is known
     tenant: str
-    mark: int  # a block near its end: clients may rewrite the very end
+    session: str | None
+    length: int
     tokens: float
     engine: EngineState
     extent: Extent
@@ -32,7 +33,6 @@ class History(Struct, eq=False):
 class Visit(Struct):
     """A turn that an engine is serving."""
 
-    turn: Turn
     started_s: float
     mirror: Mirror
     extent: Extent
@@ -47,17 +47,25 @@ class Histories:
         self.by_mark: Lru[int, History] = Lru(MAX_SESSIONS)
         self.agent_ids: Lru[str, None] = Lru(MAX_SESSIONS)
         self.visits: dict[VisitKey, Visit] = {}
+        self._common_blocks: Lru[int, None] = Lru(MAX_SESSIONS)
         self._prefixes = prefixes
         self._pauses: dict[tuple[str, bool], Pauses] = {}  # by model, and whether a tool was called
-
-    def continued_by(self, blocks: Sequence[int], tenant: Tenant) -> History | None:
-        marks = filter(self.by_mark.__contains__, reversed(blocks))
-        found = (history for mark in marks if (history := self.by_mark[mark]).tenant == tenant.name)
-        return next(found, None)
 
     def refill_s(self, engine: EngineState) -> float:
         """How long it takes to read as much as its cache holds."""
         return self._prefixes.mirror(engine).capacity.tokens * engine.pacer.costs.token_s
+
+    def match(self, turn: Turn) -> History | None:
+        """The history that it continues. A mark that turns out to lie in a common prefix is dropped."""
+        for mark in filter(self.by_mark.__contains__, reversed(turn.blocks)):
+            history = self.by_mark[mark]
+            if history.tenant != turn.tenant.name:
+                continue
+            if turn.length > history.length or (turn.session is not None and turn.session == history.session):
+                return history
+            del self.by_mark[mark]
+            self._common_blocks.put(mark, None)
+        return None
 
     def on_return(self, history: History, turn: Turn, is_resident: bool, now: float) -> None:
         """What is left of a history that was evicted is not worth keeping."""
@@ -66,45 +74,45 @@ class Histories:
         if (claim := self._prefixes.mirror(history.engine).claims.get(history.extent)) is not None:
             claim.until_s = now + is_resident * self._keep_s(turn, history.engine, True, now)
 
-    def on_start(self, key: VisitKey, turn: Turn, engine: EngineState, read_tokens: int, now: float) -> None:
+    def on_start(self, key: VisitKey, started: TurnStarted, engine: EngineState, now: float) -> None:
         self.on_abort(key)
-        history, mirror = self.continued_by(turn.blocks, turn.tenant), self._prefixes.mirror(engine)
-        depth_tokens = None
-        if history is not None:
+        turn, mirror, depth_tokens = started.turn, self._prefixes.mirror(engine), None
+        if (history := self.match(turn)) is not None:
             self.on_return(history, turn, False, now)
             if history.engine is engine and history.extent.has_depth:
                 depth_tokens = mirror.depth_tokens(history.extent)
         extent = self._prefixes.on_dispatch(engine, turn.blocks, turn.block_tokens, is_pinned=True)
         mirror.claims[extent] = Claim(turn.tenant, turn.level, math.inf, now)
-        mirror.rests_until_s = max(mirror.rests_until_s, now + 2 * read_tokens * engine.pacer.costs.token_s)
-        self.visits[key] = Visit(turn, now, mirror, extent, history, depth_tokens)
+        read_s = started.read_tokens * engine.pacer.costs.token_s
+        mirror.rests_until_s = max(mirror.rests_until_s, now + 2 * read_s)
+        self.visits[key] = Visit(now, mirror, extent, history, depth_tokens)
 
     def on_abort(self, key: VisitKey) -> None:
         if (visit := self.visits.pop(key, None)) is not None:
             visit.mirror.release(visit.extent)
 
-    def on_answer(
-        self, key: VisitKey, turn: Turn, engine: EngineState, calls_tool: bool, hit: float | None, now: float
-    ) -> None:
-        """`hit` is the share of the prompt that the engine says it had cached."""
-        visit, prompt_tokens = self.visits.get(key), len(turn.blocks) * turn.block_tokens
+    def on_answer(self, key: VisitKey, answered: TurnAnswered, engine: EngineState, now: float) -> None:
+        turn, visit = answered.turn, self.visits.get(key)
         self.on_abort(key)
         if visit is not None and (history := visit.history) is not None:
             if self.by_mark.get(history.mark) is history:
                 del self.by_mark[history.mark]
-            if hit is not None and visit.depth_tokens is not None:
-                _learn_capacity(visit, history, visit.depth_tokens, hit)
+            if answered.cached_share is not None and visit.depth_tokens is not None:
+                _learn_capacity(visit, history, visit.depth_tokens, answered.cached_share * turn.tokens)
         if turn.session is not None:
             self.agent_ids.put(turn.session, None)
-        if not turn.blocks:
-            return
         extent = self._prefixes.on_dispatch(engine, turn.blocks, turn.block_tokens)
+        tail = turn.blocks[-1 - int(len(turn.blocks) * EDITED_SHARE) :]
+        if (mark := next((block for block in tail if block not in self._common_blocks), None)) is None:
+            return
         if extent.blocks:
-            until_s = now + self._keep_s(turn, engine, calls_tool, now)
+            until_s = now + self._keep_s(turn, engine, answered.calls_tool, now)
             self._prefixes.mirror(engine).claims[extent] = Claim(turn.tenant, turn.level, until_s, now)
-        mark = turn.blocks[-1 - len(turn.blocks) // 16]
-        pause = self._pauses_of(turn, calls_tool).begin(now)
-        self.by_mark.put(mark, History(turn.tenant.name, mark, prompt_tokens, engine, extent, pause))
+        pause = self._pauses_of(turn, answered.calls_tool).begin(now)
+        history = History(
+            mark, turn.tenant.name, turn.session, turn.length, turn.tokens, engine, extent, pause
+        )
+        self.by_mark.put(mark, history)
 
     def _keep_s(self, turn: Turn, engine: EngineState, calls_tool: bool, now: float) -> float:
         return self._pauses_of(turn, calls_tool).keep_s(self.refill_s(engine), now)
@@ -114,9 +122,8 @@ class Histories:
         return self._pauses.get(key) or self._pauses.setdefault(key, Pauses(calls_tool / 2))
 
 
-def _learn_capacity(visit: Visit, history: History, depth_tokens: float, cached_share: float) -> None:
-    turn, capacity = visit.turn, visit.mirror.capacity
-    lost_tokens = max(0.0, history.tokens - cached_share * len(turn.blocks) * turn.block_tokens)
+def _learn_capacity(visit: Visit, history: History, depth_tokens: float, cached_tokens: float) -> None:
+    capacity, lost_tokens = visit.mirror.capacity, max(0.0, history.tokens - cached_tokens)
     if lost_tokens <= history.tokens * tuning.SMALL_PART:
         capacity.on_kept(depth_tokens - lost_tokens)
     else:

@@ -6,6 +6,12 @@ LONGEST_WAIT_S = 100.0
 WAIT_REFILLS = 4
 """A cold turn waits for at most so many times what refilling a cache takes. Longer would gain little."""
 
+LIGHT_SHARE = 1 / 32
+"""Of a cache. A turn that has less to read fits the room that is left for growth, and need not wait."""
+
+EDITED_SHARE = 1 / 16
+"""The end of a history that a client may rewrite, as when it moves a reminder, and still be recognised."""
+
 ATTEMPTS = 3
 """What OpenAI's and Anthropic's SDKs make. Hints are long enough for so few to outlast the wait."""
 

@@ -9,7 +9,7 @@ from tidegate.core.types.model import Model
 from tidegate.core.types.order import Level, Rank
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival, Size
-from tidegate.core.types.turn import Turn
+from tidegate.core.types.turn import Turn, Warmth
 
 
 class Stage(Enum):
@@ -57,7 +57,7 @@ class Ticket(Struct, eq=False):
     turn: Turn | None = None  # if it is an agent's
     history_tokens: float = math.inf  # what it would find cached at best
     last_engine: str | None = None
-    is_cold: bool = False  # no engine had that history when it came
+    warmth: Warmth | None = None
     overdue_s: float = math.inf  # from then on it may evict others
     calls_tool: bool = False  # its answer ends in a tool call
 
@@ -75,6 +75,10 @@ class Ticket(Struct, eq=False):
     def first_asked_s(self) -> float:
         """When its first attempt arrived."""
         return self.rank[1]
+
+    @property
+    def is_cold(self) -> bool:
+        return self.warmth is Warmth.COLD
 
     @property
     def serial(self) -> int:

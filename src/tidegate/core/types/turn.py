@@ -1,6 +1,7 @@
 """One turn of a coding agent, and its hold on a cache afterwards."""
 
 from collections.abc import Sequence
+from enum import Enum
 
 from msgspec import Struct
 
@@ -15,8 +16,21 @@ class Turn(Struct, frozen=True, array_like=True):
     tenant: Tenant
     level: Level
     session: str | None
+    length: int  # of its prompt, in any unit: it is only compared with its session's others
     blocks: Sequence[int]
     block_tokens: float
+
+    @property
+    def tokens(self) -> float:
+        return len(self.blocks) * self.block_tokens
+
+
+class Warmth(Enum):
+    """What a turn finds when it comes."""
+
+    RESIDENT = "resident"  # an engine has its history
+    LIGHT = "light"  # none has, but it has so little to read that it is placed like any request
+    COLD = "cold"  # it needs room in a cache
 
 
 class Claim(Struct, gc=False):

@@ -14,6 +14,7 @@ from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.policies.contract import Candidate, Policy
 from tidegate.core.placement.policies.working_sets import WorkingSets
 from tidegate.core.types.ticket import Ticket
+from tidegate.core.types.turn import Warmth
 
 SAMPLE = 4
 REQUEST_TOKENS = 32  # what any request counts as, so that a wholly cached one still minds the load
@@ -26,7 +27,7 @@ class Auto(Policy):
         return WorkingSets(self.pool, self.prefixes, self.settings, self.rng)
 
     def rank(self, ticket: Ticket, now: float) -> Iterable[Candidate]:
-        if ticket.turn is not None and self.pool.role != "decode":
+        if ticket.turn is not None and ticket.warmth is not Warmth.LIGHT and self.pool.role != "decode":
             return self._turns.rank(ticket, now)
         engines = self.pool.sample(SAMPLE, self.rng)
         holder = self.prefixes.holder(ticket) if ticket.size.blocks else None
