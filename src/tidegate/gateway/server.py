@@ -14,7 +14,7 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
 from tidegate.core.types.outcomes import Reason, Refusal
 from tidegate.gateway.app import Gateway
-from tidegate.gateway.memory import tune_memory
+from tidegate.gateway.memory import manage_memory
 from tidegate.gateway.relay.refusals import refusal_error
 from tidegate.gateway.reload import check_tokenizers
 from tidegate.gateway.supervisor import CANNOT_START, supervise
@@ -53,7 +53,7 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
         if config.model is not None:
             tasks.append(child := asyncio.create_task(supervise(config, gateway.registry)))
             child.add_done_callback(lambda _: stop.set())
-        tune_memory()
+        tasks.append(asyncio.create_task(manage_memory()))
         await stop.wait()
         await _drain(gateway, hurry)
         return CANNOT_START if config.model is not None and child.done() else 0

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import platform
+
+import pytest
 
 from tests.support.messages import bearer, chat_body, parse_answers, raw_request
 from tests.support.mock_engine import until
@@ -148,3 +151,16 @@ async def test_distinct_names_leave_series_and_memory_bounded(serve, engine):
     assert await gateway.metric("tenant_requests_total", tenant="(other)") > 400
     await gateway.ask(headers={"x-tenant-id": "known"})
     assert await gateway.metric("tenant_requests_total", tenant="known") == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+async def test_the_memory_of_a_burst_of_long_prompts_goes_back(serve, engine):
+    gateway = await serve(engine, pacing="off")
+    before_bytes = memory_bytes(gateway)
+    engine.hold()
+    answers = [gateway.ask("ebb flow " * 44_000) for _ in range(80)]
+    await until(lambda: engine.running == len(answers))
+    assert memory_bytes(gateway) - before_bytes > 25 * MIB
+    engine.release()
+    assert {answer.status for answer in await asyncio.gather(*answers)} == {200}
+    await until(lambda: memory_bytes(gateway) - before_bytes < 10 * MIB)
