@@ -60,3 +60,14 @@ def test_a_damaged_body_is_read_or_gets_a_400(api):
             assert edited == b"".join(edit(body, {"model": b'"other"'}, spans)), seed
             assert read_fields(api, edited).model == "other", seed
     assert 100 < read < 800 or not api.is_json
+
+
+def test_prefix_hashes_are_those_of_the_first_release():
+    """Replicas of different releases share them."""
+    system = {"role": "system", "content": "high tide\n" * 150}
+    user = {"role": "user", "content": "高潮 🌊" * 150}
+    for escapes in (True, False):
+        body = json.dumps({"messages": [system, user]}, ensure_ascii=escapes).encode()
+        size = measure(apis.CHAT, read_fields(apis.CHAT, body), "m")
+        assert size.text_bytes == 3163
+        assert size.blocks == [9835465810129574689, 15113427789909521350, 15610108852240911101]

@@ -2,9 +2,9 @@
 
 from array import array
 from collections.abc import Iterable
-from itertools import accumulate, count
+from io import BytesIO
+from itertools import accumulate, count, repeat
 from operator import xor
-from struct import unpack_from
 from typing import Any
 
 import msgspec
@@ -70,7 +70,7 @@ def _measure_list(items: list[Any], model: str) -> Size:
 def _measure_text(parts: list[Any], model: str) -> Size:
     texts: list[str] = []
     media = _collect(parts, texts)
-    data = "\n".join(texts).encode()
+    data = b"\n".join(map(str.encode, texts))  # joined first, one emoji would widen all the text
     return _hashed(Size(len(data), media * MEDIA_TOKENS), data, model)
 
 
@@ -104,7 +104,7 @@ def _is_media(part: dict[str, Any]) -> bool:
 def _hashed(size: Size, data: bytes, model: str) -> Size:
     if len(data) < BLOCK_BYTES:
         return size
-    pieces = unpack_from(f"{BLOCK_BYTES}s" * (min(len(data), MAX_HASHED_BYTES) // BLOCK_BYTES), data)
+    pieces = map(BytesIO(data).read, repeat(BLOCK_BYTES, min(len(data), MAX_HASHED_BYTES) // BLOCK_BYTES))
     # Each is seeded by its place and its model, and chained to those before it, without a Python loop.
     seeds = count(xxh3_64_intdigest(model.encode()) >> 1)
     blocks = list(accumulate(map(xxh3_64_intdigest, pieces, seeds), xor))

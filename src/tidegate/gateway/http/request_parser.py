@@ -109,7 +109,7 @@ class RequestParser:
         elif isinstance(self.body, bytearray):
             self.body += piece
         else:
-            self.body = bytearray(self.body) + piece
+            self.body = bytearray().join((self.body, piece))  # in one copy
         if len(self.body) > self._rules.limits.max_body_bytes:
             raise _body_too_large(self._rules.limits.max_body_bytes)
 
