@@ -1,7 +1,7 @@
 """From an HTTP request to a decision: read its fields, screen it, measure its prompt, submit it.
 
-Every request takes these four steps. Reading and measuring are done at once if they are cheap, in a later
-turn of the loop if the body is of middle size, and in another process if it is large or needs a tokenizer.
+Every request takes these four steps. Reading and measuring are done at once, or in a later turn of the loop
+if this one has had its fill. They are done in another process if the body is large or needs a tokenizer.
 """
 
 from collections.abc import Mapping
@@ -27,7 +27,8 @@ from tidegate.wire.errors import ApiError
 from tidegate.wire.prompts import measure
 from tidegate.wire.token_counts import measure_body
 
-TURN_BYTES = 3 * 2**20  # of small bodies measured in one turn of the loop; any more wait for a later one
+TURN_BYTES = 3 * 2**20  # of bodies measured in one turn of the loop; any more wait for a later one
+MIDDLE_TURN_BYTES = TURN_BYTES // 2  # bodies of middle size stop sooner, and leave the rest to small ones
 
 
 class Intake:
@@ -51,11 +52,12 @@ class Intake:
     def take_in(self, sink: Sink, http: HttpRequest, api: Api, caller: Caller) -> None:
         """Raises `ApiError` for a request that is found invalid at once."""
         inbound = Inbound(http, api, caller, monotonic())
-        if len(http.body) <= SMALL_BODY_BYTES and self._turn_bytes <= TURN_BYTES:
-            return self._open_exchange(sink, inbound, read_fields(api, http.body), None)
-        self._tasks.require_room()
-        on_error = partial(reject, sink, http, self._relay.counters)
-        return self._tasks.respond(sink, http, self._read_later(sink, inbound), on_error)
+        if len(http.body) > SMALL_BODY_BYTES or self._turn_bytes > TURN_BYTES:
+            self._tasks.require_room()
+            if len(http.body) > LARGE_BODY_BYTES or self._turn_bytes > MIDDLE_TURN_BYTES:
+                on_error = partial(reject, sink, http, self._relay.counters)
+                return self._tasks.respond(sink, http, self._read_later(sink, inbound), on_error)
+        return self._open_exchange(sink, inbound, read_fields(api, http.body), None)
 
     async def _read_later(self, sink: Sink, inbound: Inbound) -> None:
         api, body = inbound.api, inbound.http.body
