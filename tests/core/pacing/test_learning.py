@@ -156,3 +156,29 @@ def test_a_backlog_that_is_read_within_a_tick_holds_nothing():
     for _ in range(20):
         world.send(tokens=500)
     assert len(world.running()) == 20
+
+
+def test_a_second_gives_no_more_samples_than_are_kept_unless_capacity_is_short():
+    def samples(count):
+        requests = [world.send() for _ in range(count)]
+        world.serve_all()
+        return sum(request.ticket.is_sample for request in requests)
+
+    world, many = World(), tuning.KEPT_LENGTHS + 10
+    assert samples(many) == tuning.KEPT_LENGTHS
+    world.advance(1.0)
+    assert samples(1) == 1
+    world.dispatcher.directory.models["m"].traffic.on_loss(2.0, world.now)
+    assert samples(many) == many
+
+
+def test_a_request_that_is_no_sample_teaches_nothing():
+    world = World()
+    for _ in range(tuning.KEPT_LENGTHS):
+        world.finish(world.send(), Outcome.CANCELLED)
+    request = start_stream(world)
+    lengths = request.ticket.model.traffic.lengths
+    mean_tokens = lengths.mean
+    world.advance(0.5)
+    world.finish(request, usage=Usage(10, 5000))
+    assert (world.engines[0].pacer.costs.samples, lengths.mean) == (0, mean_tokens)
