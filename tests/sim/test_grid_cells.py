@@ -1,17 +1,39 @@
-"""Pacing on seeded cells of the grid, beside no limit. The sweep of caps is too slow for a test."""
+"""Pacing on three dozen cells of the grid, beside a plain proxy."""
+
+from statistics import geometric_mean
+
+import pytest
 
 from benchmarks.grid import draw_cell
 from benchmarks.grid.gateway import run_tidegate
 from benchmarks.grid.proxy import Proxy
 from benchmarks.grid.score import score
 from benchmarks.grid.traffic import make_rows
-from benchmarks.grid.verdict import FITS_IN_TIME, MOST_SHORTFALL
+from benchmarks.grid.verdict import FITS_IN_TIME, MOST_SHORTFALL, WORST_RATIO
+
+# By seed, for the cells whose load does not fit. The sweep that finds them is too slow for a test.
+BEST_CAPS = {
+    **dict.fromkeys([1001, 1008, 1016, 1017, 1019, 1022, 1023, 1030, 1031, 1035], (1,)),
+    **dict.fromkeys([1011, 1018, 1020, 1034], (2,)),
+    **dict.fromkeys([1002, 1025, 1027], (16,)),
+    **{1006: (7,), 1009: (22,), 1010: (25,), 1012: (35,), 1013: (17,), 1028: (16, 64), 1033: (3,)},
+    **{1055: (6,), 1178: (32,)},  # long shared prompts, and embeddings among answers that do not stream
+}
 
 
-def test_pacing_does_no_harm_where_the_load_fits():
-    shortfalls = {}
-    for cell in map(draw_cell, range(24)):
-        no_limit = score(cell, Proxy(cell, make_rows(cell), None).run())
-        if no_limit.in_time >= FITS_IN_TIME:
-            shortfalls[cell.seed] = no_limit.in_time - run_tidegate(cell).in_time
-    assert max(shortfalls.values()) <= MOST_SHORTFALL, shortfalls
+def run_beside_proxy(seed):
+    cell = draw_cell(seed)
+    return run_tidegate(cell), score(cell, Proxy(cell, make_rows(cell), BEST_CAPS.get(seed)).run())
+
+
+@pytest.mark.parametrize("seed", sorted({*range(1000, 1036), 1094} - set(BEST_CAPS)))
+def test_pacing_does_no_harm_where_the_load_fits(seed):
+    ours, no_limit = run_beside_proxy(seed)
+    assert no_limit.in_time >= FITS_IN_TIME
+    assert ours.in_time >= no_limit.in_time - MOST_SHORTFALL
+
+
+def test_pacing_matches_the_best_cap_elsewhere():
+    runs = {seed: run_beside_proxy(seed) for seed in BEST_CAPS}
+    ratios = {seed: ours.good_tokens / capped.good_tokens for seed, (ours, capped) in runs.items()}
+    assert min(ratios.values()) >= WORST_RATIO and geometric_mean(ratios.values()) >= 1, ratios

@@ -33,7 +33,7 @@ NOISE = 0.03
 """Times vary by this share for no visible reason. What is explained within it needs no other cause."""
 
 SMALL_PART = 1 / 8
-"""Where the ordinary ends: the shortest answers, the depth of a probe, the part of a cache that is large."""
+"""Where the ordinary ends: an outlier among requests, the depth of a probe, a large part of a cache."""
 
 # Holding.
 
@@ -49,11 +49,11 @@ KV_SHARE = 0.93
 BATCH_SHARE = 0.85
 """Batch work leaves the rest of every limit to the next chat."""
 
-RISK_PER_GAIN = 0.25
+RISK_PER_GAIN = 0.5
 """Late answers that we accept for one more answer served. A late one is worse than a refusal."""
 
 PREFIX_WAIT_S = 1.0
-"""The longest wait for the engine that caches a prefix: about the time to read a long prompt again."""
+"""The wait for the engine that caches a prefix, unless reading it again would stall others for longer."""
 
 # Refusing.
 

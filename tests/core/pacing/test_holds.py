@@ -185,7 +185,8 @@ def test_an_engine_short_of_kv_gets_nothing_until_some_is_freed():
     first, _ = start_stream(world, tokens=4000), start_stream(world, tokens=4000)
     world.report(engine, running=2, waiting=0, kv_tokens=8000)
     large, small = world.send(tokens=3000), world.send(tokens=10)
-    assert (world.hold(large), world.hold(small)) == (Hold.KV, Hold.RESERVED)  # the small one would fit
+    world.advance(0.01)
+    assert world.hold(large) is Hold.KV and small.flight is None  # though it would fit
     world.finish(first)
     assert (large.stage, small.stage) == (RUNNING, RUNNING)
 
@@ -247,7 +248,24 @@ def test_a_request_waits_a_while_for_the_holder_of_its_prefix_and_blocks_nobody(
     assert world.hold(turn, holder) is Hold.PREFILL
     assert engine_of(world.send(tokens=10)) not in (holder, None)
     world.advance(1.1)
-    assert engine_of(turn) not in (holder, None)
+    assert engine_of(turn) is None  # reading its prefix again would take 8 s
+    world.advance(2)
+    assert engine_of(turn) is holder
+
+
+@pytest.mark.parametrize(("tokens", "longest_wait_s"), [(1024, 1.0), (10_240, 8.2)])
+def test_the_wait_for_a_holder_ends_when_recomputing_would_have_cost_less(tokens, longest_wait_s):
+    world = World(0)
+    holder, other = world.add_engine(max_sequences=6), world.add_engine()
+    teach(world, 4e-4)
+    world.finish(world.send(tokens=tokens, prefix="p", pinned_engine=holder.name))
+    for engine in [holder] * 6 + [other]:
+        start_stream(world, tpot_target_s=None, pinned_engine=engine.name)
+    request = world.send(tokens=tokens, prefix="p")
+    world.advance(0.8 * longest_wait_s)
+    assert engine_of(request) is None
+    world.advance(0.4 * longest_wait_s)
+    assert engine_of(request) is other
 
 
 @pytest.mark.parametrize("seed", range(20))

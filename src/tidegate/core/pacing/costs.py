@@ -2,7 +2,8 @@
 
 Two explanations compete. On a *shared* engine, requests take time from each other: each sequence lengthens
 a step, and each prompt stalls every stream. On an *isolated* one, such as a hosted API, they do not. Load
-costs nothing until requests have been seen to overlap, and the shared explanation fits them.
+costs nothing until requests have been seen to overlap, and the shared explanation fits them. Only other
+overlaps can then refute it.
 """
 
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class Costs:
         self.step_s = 0.0
         self.sequence_s = 0.0  # what each further sequence adds to a step
         self.error = 0.0  # of its predictions, as a share
+        self.needs_overlap = False  # load is taken to cost something, but that has not been seen for long
         self._clear()
 
     def gap_s(self, other_sequences: float) -> float:
@@ -95,10 +97,10 @@ class Costs:
         shared.fit()
         isolated.fit()
         # Most engines are shared, so that wins a near tie. But to be adopted it needs something to explain.
-        unexplained = isolated.error**2 * tuning.ERROR_MARGIN - (
-            0 if self.stall_token_s or self.sequence_s else tuning.NOISE**2
-        )
-        if self._overlaps > 1 and shared.error**2 < unexplained:
+        was_shared, has_overlaps = bool(self.stall_token_s or self.sequence_s), self._overlaps > 1
+        unexplained = isolated.error**2 * tuning.ERROR_MARGIN - (0 if was_shared else tuning.NOISE**2)
+        self.needs_overlap = was_shared and not has_overlaps
+        if self.needs_overlap or (has_overlaps and shared.error**2 < unexplained):
             self.token_s, self.step_s, self.start_s, self.sequence_s = shared.weights
             self.stall_token_s, self.error = self.token_s, shared.error
         else:

@@ -28,6 +28,7 @@ class Learner:
         self.first_token_error.add(1, 1, 0)  # in doubt until seen
         self.tokens_per_event = Ratio(1.0)
         self.uncached_tokens = Ratio()  # of a request
+        self.tokens_per_answer = Ratio()  # the same, with the prompts of requests that generate none
         self.has_reports = False
         self.first_tokens = self.own_timings = 0
         self._workload = workload
@@ -54,6 +55,10 @@ class Learner:
     def first_token_s(self, work: Work) -> float:
         """How long its first token should take, if it finds a slot."""
         return self.costs.predict_s(self.first_span_of(work))
+
+    def on_start(self, work: Work) -> None:
+        self.uncached_tokens.add(work.uncached_tokens, 1, tuning.KEEP)
+        self.tokens_per_answer.add(work.uncached_tokens, work.ticket.arrival.generates, tuning.KEEP)
 
     def on_first_token(self, work: Work, siblings: Collection[Learner], now: float) -> None:
         if now - self._first_sampled_s < tuning.TICK_S:
@@ -183,8 +188,10 @@ class Learner:
             at_least = max(at_least, ahead - freed - outranked + 1)
         vote = Vote(at_least)
         if has_waited:
-            at_least = max(at_least, round(self._likely_sequences(siblings)))
-            vote = Vote(at_least, ahead - workload.ends_between(sent_s, earliest_s))
+            at_most = ahead - workload.ends_between(sent_s, earliest_s)
+            likely = round(self._likely_sequences(siblings))
+            at_least = max(at_least, likely if likely <= at_most else round(self.proven_sequences))
+            vote = Vote(at_least, at_most)
         if has_waited and len(self.ceiling.votes) <= 2:
             for sibling in siblings:
                 if sibling is not self and sibling._may_share_ceiling(vote):

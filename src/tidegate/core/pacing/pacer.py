@@ -54,15 +54,22 @@ class Pacer:
         return backlog_s >= self.backlog_limit_s(ticket, uncached_tokens, now)
 
     def backlog_limit_s(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
-        """A few steps' worth, or less if a fresh request like this one would begin late behind that much."""
+        """A few steps' worth, or less if a fresh request like this one would begin late behind that much.
+
+        While capacity is short a long prompt must fit too, or short ones would keep every long one out.
+        """
         costs, arrival, running = self.costs, ticket.arrival, self.workload.running()
         limit_s = max(tuning.BACKLOG_STEPS * costs.gap_s(max(0, running - 1)) + costs.start_s, tuning.TICK_S)
-        if arrival.stream and arrival.ttft_target_s is not None and not ticket.oversized:
+        if arrival.stream and arrival.ttft_target_s is not None and not ticket.may_be_late:
+            traffic, target_s = ticket.model.traffic, ticket.paced_targets(now)[0] - arrival.time_s
             lone_s = self.lone_first_token_s(uncached_tokens)
-            spare_s = ticket.paced_targets(now)[0] - arrival.time_s - lone_s
+            spare_s = target_s - lone_s
+            if (more_tokens := traffic.long_prompt_tokens.value - uncached_tokens) > 0:
+                longer_s = more_tokens * costs.token_s * traffic.scarcity
+                spare_s = min(spare_s, max(spare_s - longer_s, target_s * tuning.QUEUE_SHARE))
             steps_s = costs.predict_s(self.learner.first_span(uncached_tokens, 0, running)) - lone_s
             if spare_s >= 0:
-                return min(limit_s, spare_s / self.first_token_margin(ticket.model.traffic) - steps_s)
+                return min(limit_s, spare_s / self.first_token_margin(traffic) - steps_s)
         return limit_s
 
     def first_token_margin(self, traffic: Traffic) -> float:
@@ -136,8 +143,8 @@ class Pacer:
         return self.costs.gap_s(max(0, running - 1))
 
     def turnover_stall_s(self, traffic: Traffic) -> float:
-        """What a sequence adds to each step in the long run, by the prompt of the one that replaces it."""
-        return self.costs.stall_token_s * self.learner.uncached_tokens.value / max(traffic.lengths.mean, 1)
+        """What a sequence adds to each step in the long run, by the prompts that come when it ends."""
+        return self.costs.stall_token_s * self.learner.tokens_per_answer.value / max(traffic.lengths.mean, 1)
 
     def streams_on_pace(self, traffic: Traffic, target_s: float) -> float:
         """The most sequences whose gap is expected to meet the target, while requests keep coming."""
@@ -159,15 +166,16 @@ class Pacer:
         gap_s = self.gap_s() + self.workload.sequences * self.turnover_stall_s(traffic)
         return self.costs.step_s / gap_s if gap_s else 1.0
 
-    def own_risk(self, ticket: Ticket, uncached_tokens: int, now: float) -> float:
-        """The chance that the load there makes this request's answer late."""
+    def own_risk(self, ticket: Ticket, uncached_tokens: int, now: float, as_fresh: bool = False) -> float:
+        """The chance that the load there makes its answer late. `as_fresh`: had it arrived only now."""
         due_s, target_s = ticket.paced_targets(now)
         if target_s == math.inf or (due_s == math.inf and not ticket.arrival.stream):
             return 0.0
         loaded_s = lone_s = 0.0
         if not ticket.arrival.stream:  # it is judged by its end alone
-            loaded_s = now + self.first_token_s(uncached_tokens, now) - due_s
-            lone_s = now + self.lone_first_token_s(uncached_tokens) - due_s
+            left_s = due_s - (ticket.arrival.time_s if as_fresh else now)
+            loaded_s = self.first_token_s(uncached_tokens, now) - left_s
+            lone_s = self.lone_first_token_s(uncached_tokens) - left_s
         running = min(self.workload.sequences, self.ceiling.sequences)
         gap_s = self.gap_s(ticket.sequences) + running * self._expected_stall_s(ticket.model.traffic)
         lone_chance = chance_late(ticket, 0, lone_s, self.costs.gap_s(ticket.sequences - 1), target_s)
@@ -209,7 +217,7 @@ class Pacer:
             if workload.sequences + work.sequences >= limit > self.ceiling.sequences + spare:
                 self.ceiling.on_probe(now)
         if work.ticket.is_sample:
-            self.learner.uncached_tokens.add(work.uncached_tokens, 1, tuning.KEEP)
+            self.learner.on_start(work)
         read_tokens = workload.backlog.read_tokens(self.costs.token_s, now)
         ahead = self.backlog_tokens(now) if workload.unstarted else workload.backlog.sent_tokens - read_tokens
         workload.add(work, ahead, read_tokens, now)

@@ -51,7 +51,10 @@ class Gate:
 
 
 def _must_yield(ticket: Ticket, waiter: Ticket) -> bool:
-    """Whether it has to leave the engine to the waiter for which the engine is making room."""
-    if waiter is ticket or waiter.stage is not WAITING or ticket.promoted:
+    """Whether a newcomer has to leave the engine to the waiter for which the engine is making room.
+
+    Other waiters are tried in the order of service, so one that finds the engine open has the turn.
+    """
+    if ticket.stage is WAITING or waiter.stage is not WAITING:
         return False
     return waiter.promoted or ticket.level >= waiter.level

@@ -55,7 +55,7 @@ def hold(
         return Hold.STREAMS
     if not engine.targeted_flights and ticket.arrival.tpot_target_s is None:
         return None
-    return Hold.STREAMS if _is_too_risky(engine, ticket, uncached_tokens, now) else None
+    return _weigh_risk(engine, ticket, uncached_tokens, now)
 
 
 def lacks_slots(engine: EngineState, ticket: Ticket, share: float = 1.0) -> bool:
@@ -69,18 +69,28 @@ def _lacks_kv(
     used_tokens, capacity_tokens = snapshot.kv_tokens(), engine.info.kv_capacity_tokens
     if used_tokens is None or capacity_tokens is None:
         return False
-    # A cached prefix may be in use already, and then takes no more room.
-    needed_tokens = uncached_tokens + (ticket.prompt_tokens - uncached_tokens) * snapshot.private_share
-    allowed_tokens = capacity_tokens * share
-    return used_tokens > allowed_tokens * tuning.KV_SHARE or used_tokens + needed_tokens > allowed_tokens
+    allowed_tokens, cached_tokens = capacity_tokens * share, ticket.prompt_tokens - uncached_tokens
+    left_tokens = allowed_tokens - used_tokens - uncached_tokens
+    if used_tokens > allowed_tokens * tuning.KV_SHARE or left_tokens < 0:
+        return True
+    if cached_tokens * snapshot.private_share <= left_tokens:
+        return False
+    return not _shares_prefix(engine, ticket, cached_tokens)
+
+
+def _shares_prefix(engine: EngineState, ticket: Ticket, tokens: int) -> bool:
+    """Whether a running request begins with the same tokens, which then take no more room."""
+    blocks = round(tokens / ticket.block_tokens) if ticket.size.blocks else 0
+    last = slice(blocks - 1, blocks)  # its hash stands for all before it
+    prompts = (flight.ticket.size.blocks for flight in engine.flights)
+    return blocks > 0 and any(prompt[last] == ticket.size.blocks[last] for prompt in prompts)
 
 
 def _would_queue(pacer: Pacer, snapshot: Snapshot | None, ticket: Ticket, share: float, now: float) -> bool:
-    """By other clients' waiters, by streams that do not begin, or by the ceiling that was found before."""
-    foreign_waiters = pacer.foreign_waiters if snapshot is not None else 0
-    if foreign_waiters >= tuning.SPARE_SEQUENCES or (
-        pacer.workload.unstarted and pacer.has_overdue_streams(now)
-    ):
+    """By the queue that it reports, by streams that do not begin, or by the ceiling that was found before."""
+    if snapshot is not None and snapshot.standing_queue and _has_long_queue(pacer, snapshot):
+        return True
+    if pacer.workload.unstarted and pacer.has_overdue_streams(now):
         return True
     if pacer.ceiling.sequences == math.inf:
         return pacer.is_far_past_siblings()
@@ -90,28 +100,47 @@ def _would_queue(pacer: Pacer, snapshot: Snapshot | None, ticket: Ticket, share:
     )
 
 
+def _has_long_queue(pacer: Pacer, snapshot: Snapshot) -> bool:
+    """Whatever they wait for. Some of our own may be there only to keep it fed, or to probe its ceiling."""
+    waiters = snapshot.standing_queue + snapshot.added_sequences
+    own_places = (snapshot.report.running or 0) * tuning.SMALL_PART
+    return max(pacer.foreign_waiters, waiters - own_places) >= tuning.SPARE_SEQUENCES
+
+
 def _is_too_late(pacer: Pacer, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
     """Whether a stream would begin late there, or so nearly that a fresher one should have the room."""
     target_s = ticket.arrival.ttft_target_s
-    if target_s is None or ticket.oversized:
+    if target_s is None or ticket.may_be_late:
         return False
     first_s, left_s = pacer.first_token_s(uncached_tokens, now), ticket.first_token_due_s - now
     return left_s < first_s or left_s < first_s * pacer.first_token_margin(ticket.model.traffic) < target_s
 
 
-def _is_too_risky(engine: EngineState, ticket: Ticket, uncached_tokens: int, now: float) -> bool:
-    """Whether the late answers that it is expected to cause outweigh what it adds to the answers served."""
-    if ticket.oversized and now > ticket.first_token_due_s:
-        return False  # it has waited in vain for a moment when it would hurt nobody
-    pacer, traffic, arrival_s = engine.pacer, ticket.model.traffic, ticket.arrival.time_s
-    own_risk = pacer.own_risk(ticket, uncached_tokens, now)
-    if own_risk > EVEN_ODDS:
-        return True
-    # Near its deadline the choice is no longer now or later, but now or never. Then the whole request is the
-    # gain, unless its sender has plenty of others that could use the room.
+def _weigh_risk(engine: EngineState, ticket: Ticket, uncached_tokens: int, now: float) -> Hold | None:
+    """It is held if the late answers that it is expected to cause outweigh what it adds to those served."""
+    pacer, arrival = engine.pacer, ticket.arrival
+    if ticket.may_be_late and now > ticket.first_token_due_s:
+        return None  # it has waited in vain for a moment when it would hurt nobody
+    if pacer.costs.needs_overlap and engine.sequences == 1:
+        return None
+    size = min(ticket.relative_size, 1 / tuning.SMALL_PART)  # a long request harms more, and is worth more
+    bearable, own_size = _bearable_risk(pacer, ticket, now), max(size, 1)
+    own_risk, most_risk = pacer.own_risk(ticket, uncached_tokens, now), min(bearable * own_size, EVEN_ODDS)
+    if own_risk > most_risk:
+        if arrival.stream or pacer.own_risk(ticket, uncached_tokens, now, as_fresh=True) > most_risk:
+            return Hold.STREAMS
+        return Hold.TOO_LATE  # only its own wait is to blame, so those behind it may go
+    harm = pacer.harm(ticket, uncached_tokens, now)
+    return Hold.STREAMS if own_risk / own_size + harm / size > bearable else None
+
+
+def _bearable_risk(pacer: Pacer, ticket: Ticket, now: float) -> float:
+    """Near its deadline the choice is no longer now or later, but now or never.
+
+    Then the whole request is the gain, unless its sender has plenty of others that could use the room.
+    """
+    traffic, arrival_s = ticket.model.traffic, ticket.arrival.time_s
     patience_s = min(ticket.start_by_s, ticket.expires_s) - arrival_s
     urgency = min(1.0, (now - arrival_s) / patience_s) ** 2 if 0 < patience_s < math.inf else 0.0
-    bearable = tuning.RISK_PER_GAIN * pacer.batching_gain(traffic)
-    bearable += EVEN_ODDS * urgency * (1 - traffic.scarcity * ticket.floods)
-    size = min(ticket.relative_size, 1 / tuning.SMALL_PART)  # a long request harms more, and is worth more
-    return own_risk / max(size, 1) + pacer.harm(ticket, uncached_tokens, now) / size > bearable
+    last_chance = EVEN_ODDS * urgency * (1 - traffic.scarcity * ticket.floods)
+    return tuning.RISK_PER_GAIN * pacer.batching_gain(traffic) + last_chance

@@ -109,7 +109,7 @@ def _close(pool: Pool, engine: EngineState, ticket: Ticket, cause: str) -> None:
     """Close the engine that turned a request down, so that smaller requests cannot overtake that one."""
     if cause is Hold.TOO_LATE:  # it says nothing about the requests behind this one
         return
-    if cause is Hold.STREAMS and (ticket.oversized or ticket.relative_size * tuning.SMALL_PART > 1):
+    if cause is Hold.STREAMS and (ticket.may_be_late or ticket.relative_size * tuning.SMALL_PART > 1):
         return  # one outlier must not stop everyone else
     if cause in _ABOUT_SIZE:
         if _is_large(ticket, engine):
@@ -125,7 +125,7 @@ def _close(pool: Pool, engine: EngineState, ticket: Ticket, cause: str) -> None:
 def _is_large(ticket: Ticket, engine: EngineState) -> bool:
     capacity_tokens = engine.info.kv_capacity_tokens
     is_long = capacity_tokens is not None and ticket.prompt_tokens > capacity_tokens * tuning.SMALL_PART
-    return is_long or ticket.oversized or ticket.sequences > max(1, engine.sequences * tuning.SMALL_PART)
+    return is_long or ticket.may_be_late or ticket.sequences > max(1, engine.sequences * tuning.SMALL_PART)
 
 
 def _has_alternative(pool: Pool, engine: EngineState, now: float) -> bool:

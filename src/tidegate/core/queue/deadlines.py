@@ -24,8 +24,10 @@ def set_deadline(ticket: Ticket, target_s: float, uncached_tokens: int, pacer: P
         spare_s = max(0.0, decode_allowance_s(arrival.tpot_target_s, tokens) - decode_s)
     first_token_s = pacer.lone_first_token_s(uncached_tokens) if pacer else 0.0
     ticket.patience_s = target_s + spare_s
-    ticket.oversized = first_token_s > ticket.patience_s * (1 - tuning.QUEUE_SHARE)
-    ticket.start_by_s = math.inf if ticket.oversized else arrival.time_s + ticket.patience_s - first_token_s
+    ticket.may_be_late = first_token_s > ticket.patience_s * (1 - tuning.QUEUE_SHARE)
+    ticket.start_by_s = math.inf if ticket.may_be_late else arrival.time_s + ticket.patience_s - first_token_s
+    if not ticket.may_be_late:
+        ticket.model.traffic.on_prompt(uncached_tokens)
 
 
 def waits_too_long(ticket: Ticket, lanes: Lanes, own: Lane | None) -> bool:
@@ -37,9 +39,17 @@ def waits_too_long(ticket: Ticket, lanes: Lanes, own: Lane | None) -> bool:
     ahead_tokens, one_round_tokens = lanes.tokens_ahead(ticket.level, own)
     wait_s = forecast.seconds_to_drain(ahead_tokens) or 0.0
     standing_s = wait_s if ticket.floods else forecast.seconds_to_drain(one_round_tokens) or 0.0
-    scarce_share = min(tuning.QUEUE_SHARE + forecast.stretch, 1 - tuning.QUEUE_SHARE)
-    share = 1 - (1 - scarce_share) * ticket.model.traffic.scarcity
-    return wait_s > ticket.patience_s or standing_s > ticket.patience_s * share
+    patience_s, scarcity = ticket.patience_s, ticket.model.traffic.scarcity
+    scarce_s = min(patience_s, _least_patience_s(ticket) * tuning.QUEUE_SHARE + patience_s * forecast.stretch)
+    return wait_s > patience_s or standing_s > patience_s * (1 - scarcity) + scarce_s * scarcity
+
+
+def _least_patience_s(ticket: Ticket) -> float:
+    """That of the shortest answer. If long ones could join a longer queue, it would shut out embeddings."""
+    arrival = ticket.arrival
+    if arrival.stream or arrival.ttft_target_s is None or arrival.tpot_target_s is None:
+        return ticket.patience_s
+    return min(ticket.patience_s, arrival.ttft_target_s + decode_allowance_s(arrival.tpot_target_s, 0))
 
 
 def expected_wait_s(ticket: Ticket, lanes: Lanes, own: Lane | None) -> float | None:

@@ -47,7 +47,7 @@ class Sessions:
     def set_terms(self, ticket: Ticket, any_engine: EngineState | None) -> None:
         """Note on a turn how warm it is, and when it is overdue. `any_engine` is one of its model's."""
         prefixes, wait_s = self._prefixes, LONGEST_WAIT_S
-        ticket.warmth, ticket.oversized = Warmth.LIGHT, True
+        ticket.warmth, ticket.may_be_late = Warmth.LIGHT, True
         if (engine := prefixes.holder(ticket) or any_engine) is not None:
             wait_s = min(wait_s, WAIT_REFILLS * self.histories.refill_s(engine) or wait_s)
             read_tokens = ticket.prompt_tokens - prefixes.cached_tokens(engine, ticket)

@@ -19,7 +19,8 @@ class AnswerLengths:
 
     @property
     def short(self) -> int:
-        return self._sorted[int(tuning.SMALL_PART * len(self._sorted))]
+        """The lower quartile."""
+        return self._sorted[len(self._sorted) // 4]
 
     def share_between(self, shortest: float, longest: float, reached: float, limit: float) -> float:
         """Of the answers that get past `reached` tokens and stop at `limit`, those that end in this range."""

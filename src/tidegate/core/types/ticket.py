@@ -48,14 +48,14 @@ class Ticket(Struct, eq=False):
     patience_s: float = math.inf  # how long a request like it may wait, whatever its prompt
     start_by_s: float = math.inf  # any later, and its first token misses the target
     expires_s: float = math.inf
-    oversized: bool = False  # too long to meet its target even on an idle engine
+    may_be_late: bool = False  # it is a turn, or too long to meet its target even on an idle engine
     floods: bool = False  # its sender asks for more than its fair share
     promoted: bool = False  # batch work that the batch floor has moved to the front
 
     # The sessions'.
     stayed_away_s: float = 0.0  # after it was last refused, as its hint asked
     turn: Turn | None = None  # if it is an agent's
-    history_tokens: float = math.inf  # what it would find cached at best
+    history_tokens: float = math.inf  # of the earlier prompt that it continues, if one is known
     last_engine: str | None = None
     warmth: Warmth | None = None
     overdue_s: float = math.inf  # from then on it may evict others

@@ -14,6 +14,7 @@ class Traffic:
     def __init__(self) -> None:
         self.lengths = AnswerLengths()
         self.cost_tokens = Ratio()  # of a request that starts
+        self.long_prompt_tokens = Ratio()  # of the prompt that the usual token is in, while capacity is short
         self.scarcity = 0.0  # from 0, when nothing is refused or late, to 1, when capacity is plainly short
         self._lost, self._counted_s = Ratio(), 0.0
         self._interactive_s = self._tightest_s = self._other_tenant_s = -math.inf
@@ -42,6 +43,11 @@ class Traffic:
             gap_s = max(arrival.tpot_target_s, arrival.least_tpot_s)
             if gap_s <= self.tightest_gap_s(now):
                 self._tightest_s, self._tightest_gap_s = now, gap_s
+
+    def on_prompt(self, uncached_tokens: int) -> None:
+        """It could be in time, whether it will be served or not."""
+        if self.scarcity:
+            self.long_prompt_tokens.add(uncached_tokens**2, uncached_tokens, tuning.KEEP)
 
     def on_start(self, cost_tokens: float, patience_s: float, now: float) -> bool:
         """Returns whether it is a sample to learn from. A second needs no more of them than are kept."""

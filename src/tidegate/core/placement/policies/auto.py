@@ -60,13 +60,13 @@ class Auto(Policy):
     def _should_wait(self, holder: EngineState, other: EngineState, ticket: Ticket, now: float) -> bool:
         if self.pool.closed.get(holder) not in _PASSING or not self.settings.pacing:
             return False
-        arrival_s = ticket.arrival.time_s
+        arrival_s, cached_tokens = ticket.arrival.time_s, self.prefixes.cached_tokens
+        lost_tokens = cached_tokens(holder, ticket) - cached_tokens(other, ticket)
+        stalls_s = lost_tokens * other.pacer.costs.stall_token_s * (other.sequences + 1)
         if now - arrival_s >= min(
-            tuning.PREFIX_WAIT_S, (ticket.start_by_s - arrival_s) * (1 - tuning.QUEUE_SHARE)
+            max(tuning.PREFIX_WAIT_S, stalls_s), (ticket.start_by_s - arrival_s) * (1 - tuning.QUEUE_SHARE)
         ):
             return False
-        cached_tokens = self.prefixes.cached_tokens
-        lost_tokens = cached_tokens(holder, ticket) - cached_tokens(other, ticket)
         if lost_tokens * other.pacer.costs.token_s <= other.pacer.gap_s():  # it would not be noticed
             return False
         return all(engine.flights for engine in self.pool.open)  # an idle engine's time is free
