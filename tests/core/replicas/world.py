@@ -22,10 +22,21 @@ ANYONE = Tenant(name="anyone")
 
 
 class World:
-    def __init__(self, settings, replicas=2, seed=0, tenants=(), slots=None, engines=("e",), delay_s=0.002):
+    def __init__(
+        self,
+        settings,
+        replicas=2,
+        seed=0,
+        tenants=(),
+        slots=None,
+        engines=("e",),
+        delay_s=0.002,
+        kv_tokens=None,
+    ):
         self.rng, self.now, self.delay_s = Random(seed), 0.0, delay_s
         self.settings, self.tenants, self.engines = settings, tenants, engines
-        self.info = EngineInfo((ModelCard("m"),), slots)
+        self.info = EngineInfo((ModelCard("m"),), slots, kv_tokens)
+        self.token_s = 0.0  # to read a token of a prompt
         self.board = {}
         self.store_is_up = True
         self.running, self.peak = Counter(), Counter()  # by what the engine sees
@@ -91,7 +102,8 @@ class Node:
         world, core = self.world, self.core
         world.count(request, 1)
         world.after(lasts_s, lambda: world.count(request, -1))
-        self._after(0.001, lambda: request.flight and core.on_tokens(request.flight, 1, world.now))
+        first_token_s = 0.001 + request.flight.uncached_tokens * world.token_s
+        self._after(first_token_s, lambda: request.flight and core.on_tokens(request.flight, 1, world.now))
         self._after(lasts_s, lambda: core.finish(request.ticket, Outcome.COMPLETED, None, None, world.now))
 
     def _post(self):

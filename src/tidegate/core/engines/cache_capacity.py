@@ -17,7 +17,7 @@ class CacheCapacity:
     def __init__(self, reported_tokens: int | None) -> None:
         self._reported_tokens = reported_tokens or 0
         self._kept_tokens = 0.0
-        self._lost_tokens: list[float] = []  # the latest depths
+        self._lost_tokens: list[float] = []  # the least depths, until a deeper history is kept
         self._doubted_s = -math.inf
         self._estimate()
 
@@ -32,15 +32,16 @@ class CacheCapacity:
         self._estimate()
 
     def on_lost(self, depth_tokens: float, stored_s: float, missed_s: float) -> None:
-        if depth_tokens < max(self._kept_tokens, self._reported_tokens):
+        unrefuted_tokens = self._reported_tokens if self.tokens >= self._reported_tokens else 0
+        if depth_tokens < max(self._kept_tokens, unrefuted_tokens):
             if stored_s < self._doubted_s:
                 return  # one restart would explain both this loss and the last
             self._doubted_s = missed_s
-        self._lost_tokens = [*self._lost_tokens[-2 * tuning.FEW_SAMPLES :], max(depth_tokens, 1)]
+        self._lost_tokens = sorted([*self._lost_tokens, max(depth_tokens, 1)])[: tuning.FEW_SAMPLES]
         self._estimate()
 
     def _estimate(self) -> None:
-        most_tokens = sorted([*self._lost_tokens, math.inf, math.inf])[1]  # one loss proves nothing
+        most_tokens = [*self._lost_tokens, math.inf, math.inf][1]  # one loss proves nothing
         kept_tokens = self._kept_tokens = min(self._kept_tokens, most_tokens)
         trusts_report = 0 < self._reported_tokens >= kept_tokens * (1 - tuning.SMALL_PART)
         self.is_known = trusts_report or most_tokens < math.inf

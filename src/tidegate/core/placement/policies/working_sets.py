@@ -39,7 +39,10 @@ class WorkingSets(Policy):
         is_overdue = now >= ticket.overdue_s or ticket.promoted
         damages = {}
         for engine, mirror in mirrors.items():
-            may_evict = is_overdue and now >= mirror.rests_until_s
+            is_resting = now < mirror.rests_until_s
+            if is_resting and _has_paced_chats(engine):
+                continue  # they can catch up after one long prefill, but not after several in a row
+            may_evict = is_overdue and not is_resting
             if (damage := self._damage(engine, ticket, residents, may_evict, now)) is not None:
                 damages[engine] = damage
         for engine in sorted(damages, key=damages.__getitem__):
@@ -68,6 +71,11 @@ class WorkingSets(Policy):
             return False
         recompute_s = self.prefixes.cached_tokens(home, ticket) * home.pacer.costs.token_s
         return now - ticket.first_asked_s < recompute_s * (home.sequences + 1)
+
+
+def _has_paced_chats(engine: EngineState) -> bool:
+    tickets = (flight.ticket for flight in engine.flights)
+    return any(ticket.turn is None and ticket.arrival.tpot_target_s is not None for ticket in tickets)
 
 
 def _yields(claim: Claim, ticket: Ticket, residents: Counter[str]) -> bool:
