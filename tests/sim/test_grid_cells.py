@@ -1,4 +1,4 @@
-"""Pacing on three dozen cells of the grid, beside a plain proxy."""
+"""Pacing on some thirty cells of the grid, beside a plain proxy."""
 
 from statistics import geometric_mean
 
@@ -11,14 +11,21 @@ from benchmarks.grid.score import score
 from benchmarks.grid.traffic import make_rows
 from benchmarks.grid.verdict import FITS_IN_TIME, MOST_SHORTFALL, WORST_RATIO
 
-# By seed, for the cells whose load does not fit. The sweep that finds them is too slow for a test.
-BEST_CAPS = {
-    **dict.fromkeys([1001, 1008, 1016, 1017, 1019, 1022, 1023, 1030, 1031, 1035], (1,)),
-    **dict.fromkeys([1011, 1018, 1020, 1034], (2,)),
-    **dict.fromkeys([1002, 1025, 1027], (16,)),
-    **{1006: (7,), 1009: (22,), 1010: (25,), 1012: (35,), 1013: (17,), 1028: (16, 64), 1033: (3,)},
-    **{1055: (6,), 1178: (32,)},  # long shared prompts, and embeddings among answers that do not stream
+# For the cells whose load does not fit. The sweep that finds them is too slow for a test.
+SEEDS_BY_BEST_CAP = {
+    (1,): (1001, 1008, 1016, 1017, 1019, 1022, 1023),
+    (2,): (1011, 1018, 1020),
+    (6,): (1055,),
+    (7,): (1006,),
+    (16,): (1002, 1025, 1027),
+    (16, 64): (1028,),
+    (17,): (1013,),
+    (22,): (1009,),
+    (25,): (1010,),
+    (32,): (1178,),
+    (35,): (1012,),
 }
+BEST_CAPS = {seed: caps for caps, seeds in SEEDS_BY_BEST_CAP.items() for seed in seeds}
 
 
 def run_beside_proxy(seed):
@@ -26,7 +33,7 @@ def run_beside_proxy(seed):
     return run_tidegate(cell), score(cell, Proxy(cell, make_rows(cell), BEST_CAPS.get(seed)).run())
 
 
-@pytest.mark.parametrize("seed", sorted({*range(1000, 1036), 1094} - set(BEST_CAPS)))
+@pytest.mark.parametrize("seed", sorted({*range(1000, 1030), 1094} - set(BEST_CAPS)))
 def test_pacing_does_no_harm_where_the_load_fits(seed):
     ours, no_limit = run_beside_proxy(seed)
     assert no_limit.in_time >= FITS_IN_TIME

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -23,7 +23,7 @@ _MULTIPART_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n
 
 
 class Fields(Struct, gc=False):
-    """Prompts stay raw, so that a refusal does not pay for decoding them."""
+    """Prompts stay raw, except `messages`: skipping a long history costs as much as decoding it."""
 
     model: str | None = None
     stream: bool | None = None
@@ -42,7 +42,7 @@ class Fields(Struct, gc=False):
     tools: Raw = ABSENT
     system: Raw = ABSENT
     instructions: Raw = ABSENT
-    messages: Raw = ABSENT
+    messages: Any = None  # until the prompt has been measured
     prompt: Raw = ABSENT
     input: Raw = ABSENT
     text: Raw = ABSENT
@@ -76,7 +76,7 @@ def read_fields(api: Api, body: Buffer) -> Fields:
         fields = _decode_fields(body)
     except (ValueError, RecursionError) as error:
         raise invalid_json(error) from None
-    if api.needs_messages and memoryview(fields.messages)[:1].tobytes() != b"[":
+    if api.needs_messages and type(fields.messages) is not list:
         raise ApiError(400, "`messages` is required, and must be an array.", "messages")
     return fields
 
@@ -93,6 +93,7 @@ def invalid_json(error: Exception) -> ApiError:
 def outline(api: Api, body: bytes) -> tuple[Fields, Spans]:
     """The fields of a large body without its prompts, and where each top-level value lies in it."""
     fields = read_fields(api, body)
+    fields.messages = None
     spans: Spans = {}
     for name, value in _top_level(body).items() if api.is_json else ():
         start = body.find(value)  # any place that holds the same bytes will do

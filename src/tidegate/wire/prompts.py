@@ -39,7 +39,10 @@ def measure(api: Api, fields: Fields, model: str) -> Size:
     try:
         parts = []
         for name in api.prompt_fields:
-            if raw := getattr(fields, name):  # tool definitions enter the prompt as JSON
+            if name == "messages":
+                if fields.messages is not None:
+                    parts.append(fields.messages)
+            elif raw := getattr(fields, name):  # tool definitions enter the prompt as JSON
                 parts.append(str(raw, "utf-8") if name == "tools" else _decode(raw))
         if api.prompt_lists and len(parts) == 1 and isinstance(parts[0], list) and parts[0]:
             return _measure_list(parts[0], model)

@@ -51,7 +51,7 @@ def _lengths(tokenizer: Any, api: Api, fields: Fields) -> list[int]:
     if not api.needs_messages:
         texts = msgspec.json.decode(fields.prompt)
         return [len(ids) for ids in tokenizer([texts] if isinstance(texts, str) else texts)["input_ids"]]
-    messages = msgspec.json.decode(fields.messages)
+    messages = fields.messages
     for message in messages:
         if isinstance(parts := message.get("content"), list):
             message["content"] = "\n".join(part["text"] for part in parts)

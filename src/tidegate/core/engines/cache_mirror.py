@@ -67,7 +67,13 @@ class Mirror:
         extent = Extent([], block_tokens)
         fresh = dict.fromkeys(blocks, extent)
         extent.blocks += fresh
-        self._take_from_extents(fresh)
+        earlier = self.extents.get(blocks[0])
+        if earlier is not None and earlier.blocks == extent.blocks[: (known := len(earlier.blocks))]:
+            earlier.blocks = []  # the usual case: a history has grown
+            self._shrink(earlier, known)
+            self._take_from_extents(dict.fromkeys(extent.blocks[known:]))
+        else:
+            self._take_from_extents(fresh)
         self.extents.update(fresh)
         self.tokens += len(fresh) * block_tokens
         if not is_pinned:

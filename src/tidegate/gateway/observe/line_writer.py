@@ -8,26 +8,31 @@ import msgspec
 
 MAX_PENDING_BATCHES = 64
 CLOSE_WAIT_S = 1.0
-_encode_lines = msgspec.json.Encoder().encode_lines
+_encode_into = msgspec.json.Encoder().encode_into
 
 
 class LineWriter:
-    """Owns one file, the thread that writes to it, and the records that are yet to be written."""
+    """Owns one file, the thread that writes to it, and the lines that are yet to be written."""
 
     def __init__(self, descriptor: int) -> None:
-        self.records: list[msgspec.Struct] = []
         self.dropped = 0
+        self._lines = bytearray()
         self._descriptor = descriptor
         self._batches: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)
         self._thread.start()
 
+    def add(self, record: msgspec.Struct) -> None:
+        """Encoded now, while it is in the processor's cache."""
+        _encode_into(record, self._lines, -1)
+        self._lines += b"\n"
+
     def flush(self) -> None:
         if self._batches.qsize() >= MAX_PENDING_BATCHES:
-            self.dropped += len(self.records)
-        elif self.records:
-            self._batches.put(_encode_lines(self.records))
-        self.records.clear()
+            self.dropped += self._lines.count(b"\n")
+        elif self._lines:
+            self._batches.put(bytes(self._lines))
+        self._lines.clear()
 
     def close(self) -> None:
         self.flush()

@@ -65,13 +65,13 @@ class RequestLogs:
                 time.time(), request_id, header_text(http.path), error.status, outcome, error.reason
             )
             record.traceparent = header_text(http.headers.get(b"traceparent", b"")) or None
-            self._access.records.append(record)
+            self._access.add(record)
 
     def on_end(self, ended: Ended) -> None:
         if self._access is not None:
-            self._access.records.append(_access_record(ended))
+            self._access.add(_access_record(ended))
         if self._trace is not None:
-            self._trace.records.append(self._request_record(ended))
+            self._trace.add(self._request_record(ended))
 
     def _request_record(self, ended: Ended) -> RequestRecord:
         receipt, arrival = ended.receipt, ended.receipt.arrival

@@ -94,6 +94,8 @@ class Intake:
                 self._submit(exchange, measure(request.api, request.fields, request.arrival.model))
         except Exception as error:
             exchange.on_error(as_api_error(error, request.http))
+        finally:
+            request.fields.messages = None  # a waiter keeps only its bytes, which the queue's bound counts
 
     async def _measure_elsewhere(self, exchange: Exchange, tokenizer: str | None) -> None:
         request = exchange.request
