@@ -95,7 +95,7 @@ def test_as_many_streams_run_as_stay_on_pace(tokens_per_s):
         (Hold.ENGINE_QUEUE, engine(max_sequences=SLOTS), chats(5, 80), TARGETS),
         (Hold.STREAMS, engine(step_s=0.02, sequence_s=0.005), chats(5, 80), TARGETS),
         (Hold.ENGINE_QUEUE, engine(max_sequences=SLOTS), chats(3, 80), {}),
-        (Hold.PREFILL, engine(prefill_token_s=5e-4), chats(16, 60, output_tokens=1), {"ttft_slo_ms": 2000}),
+        (Hold.PREFILL, engine(prefill_token_s=5e-4), chats(16, 60, output_tokens=8), {"ttft_slo_ms": 2000}),
     ],
     ids=["slots", "engine_queue", "streams", "engine_queue_without_targets", "prefill"],
 )

@@ -143,26 +143,20 @@ class Learner:
         other_tokens = max(0.0, span.other_tokens - work.uncached_tokens)
         span = span._replace(other_tokens=other_tokens, steps=span.steps + first_steps)
         if not self.has_reports:
-            service_s = self._service_s(span, took_s, siblings)
-            error_s = service_s * self.costs.error * tuning.ERROR_MARGIN
+            service_s = self._service_s(span, took_s)
+            # Costs fit the few answers that they came from better than they will fit the next.
+            error_s = service_s * math.hypot(self.costs.error, tuning.NOISE) * tuning.ERROR_MARGIN
             has_waited = self._look_for_wait(work, service_s, error_s, siblings, now)
             if has_waited or notes.sequences_ahead >= self.ceiling.sequences:
                 return
         self._learn(Timing(span, took_s), siblings)
 
-    def _service_s(self, span: Span, took_s: float, siblings: Collection[Learner]) -> float:
+    def _service_s(self, span: Span, took_s: float) -> float:
         """How long it should have run, once it had a slot."""
         costs = self.costs
         # Other prompts were read during any wait too, and only their part of the rest stalled it.
         unstalled_share = max(1 - span.other_tokens * costs.stall_token_s / took_s, tuning.SMALL_PART)
         service_s = costs.predict_s(span._replace(other_tokens=0)) / unstalled_share
-        if (
-            self.is_new and self.ceiling.votes and span.other_sequences
-        ):  # some of the others may only have been waiting
-            share = min(1.0, max(0.0, self._likely_sequences(siblings) - 1) / span.other_sequences)
-            span = span._replace(
-                other_tokens=span.other_tokens * share, other_sequences=span.other_sequences * share
-            )
         return min(service_s, costs.predict_s(span))
 
     def _look_for_wait(
@@ -178,13 +172,13 @@ class Learner:
         self.proven_sequences = max(self.proven_sequences * fading, older + work.sequences)
         error_s = max(error_s + self.costs.gap_s(min(ahead, self.ceiling.sequences)), tuning.TICK_S)
         earliest_s, latest_s = now - service_s - error_s, now - service_s + error_s
-        could_wait = ahead + 1 > self.proven_sequences and workload.ends_between(sent_s, now) > 0
+        freed = workload.ends_between(sent_s, latest_s)  # a wait for a slot ends only when one is freed
+        could_wait = ahead + 1 > self.proven_sequences and freed > 0
         has_waited = could_wait and self.costs.samples > 2 and earliest_s > sent_s
         if self.has_reports:
             return has_waited
         at_least = max(older + work.sequences, workload.streaming_sequences)
         if latest_s >= sent_s:  # or else the costs are wrong, and tell nothing
-            freed = max(workload.ends_between(sent_s, latest_s), has_waited)
             at_least = max(at_least, ahead - freed - outranked + 1)
         vote = Vote(at_least)
         if has_waited:

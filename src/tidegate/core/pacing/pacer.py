@@ -121,7 +121,9 @@ class Pacer:
         prompt_tokens = self.learner.uncached_tokens.value
         service_s = costs.predict_s(Span(1, prompt_tokens, 0, mean_tokens, ceiling.sequences - 1))
         turnover_s = service_s / ceiling.sequences + prompt_tokens * costs.stall_token_s
-        turnovers = max(0.0, ticket.start_by_s - now) / turnover_s if turnover_s else math.inf
+        # A wait there cannot be called off, so it must not count on the spare time of a long answer.
+        start_by_s = math.inf if ticket.may_be_late else min(ticket.start_by_s, ticket.first_token_due_s)
+        turnovers = max(0.0, start_by_s - now) / turnover_s if turnover_s else math.inf
         # The k-th waiter starts after k turnovers, give or take the root of k. Solved for two such errors.
         in_time = (math.sqrt(1 + turnovers) - 1) ** 2
         return int(min(in_time, tuning.SPARE_SEQUENCES + ceiling.sequences // mean_tokens))

@@ -39,8 +39,9 @@ class Forecast:
             self._backlog_s += now - self._counted_s
             self.stretch *= math.exp((self._counted_s - now) / (tuning.STRETCH_WAITS * self._patience_s))
         elif self._counted_s < self._refused_until_s:
-            unused_s = min(now, self._refused_until_s) - self._counted_s
-            self.stretch = min(1.0, self.stretch + unused_s / self._patience_s)
+            unused_share = (min(now, self._refused_until_s) - self._counted_s) / self._patience_s
+            # A short queue also runs empty by chance. Such a lull is brief, and the engines stay busy.
+            self.stretch = min(1.0, self.stretch + max(0.0, unused_share - tuning.QUEUE_SHARE))
         self._counted_s = now
 
     def on_start(self, ticket: Ticket) -> None:
