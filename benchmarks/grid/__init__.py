@@ -2,6 +2,7 @@
 
     python -m benchmarks.grid --seeds 0:200 --peers peers.json --picture grid.png
     python -m benchmarks.grid --cell 17
+    python -m benchmarks.grid.crowds --seeds 0:24    # the cells of coding agents
 
 `draw.py` and `engines.py` hold the ranges. To keep a run near a second of CPU, cells have these bounds:
 
