@@ -55,7 +55,7 @@ class Fleet:
             while len(core.queue) < self._waiters:
                 self._arrive()
             self._pass_time(ANSWER_S / SLOTS / len(self._engines))
-            self._carry_out(core.finish(self._running.popleft(), Outcome.COMPLETED, None, None, self._now))
+            self._carry_out(core.finish(self._running.popleft(), Outcome.COMPLETED, None, self._now))
         return (time.process_time() - started_s) / requests * 1e6
 
     def _arrive(self):

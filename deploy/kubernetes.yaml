@@ -1,5 +1,5 @@
 # Tidegate in front of engine pods that carry the label `app: vllm` and listen on port 8000.
-# Set the image and the host name, and create the keys:
+# Set the image, the host name and the Gateway's name, and create the keys:
 #
 #   kubectl create secret generic tidegate --from-literal=TIDEGATE_API_KEY=... \
 #     --from-literal=TIDEGATE_ADMIN_KEY=...
@@ -14,7 +14,7 @@ data:
     worker_dns = ["http://engines:8000"]
     ttft_slo_ms = 2000
     tpot_slo_ms = 50
-    shutdown_delay_secs = 10  # until the ingress has stopped sending
+    shutdown_delay_secs = 10  # until the cluster's gateway has stopped sending
     shutdown_drain_secs = 120
 ---
 # Headless, so that its name resolves to each engine's own address.
@@ -63,8 +63,13 @@ spec:
           ports:
             - name: http
               containerPort: 8000
-          readinessProbe:
+          # A new pod gets traffic once it has an engine. Later it keeps it, so that requests can wait for one.
+          startupProbe:
             httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            failureThreshold: 1800
+          readinessProbe:
+            httpGet: {path: /health, port: http}
             periodSeconds: 2
             failureThreshold: 2
           livenessProbe:
@@ -99,30 +104,20 @@ spec:
       port: 8000
       targetPort: http
 ---
-# The annotations are ingress-nginx's. Any other ingress needs the same five things.
-apiVersion: networking.k8s.io/v1
-kind: Ingress
+# The Gateway that this names ends TLS. It must not buffer answers, retry a 503, or limit bodies below 64 MiB.
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
 metadata:
   name: tidegate
-  annotations:
-    nginx.ingress.kubernetes.io/proxy-body-size: 64m  # max_body_bytes
-    nginx.ingress.kubernetes.io/proxy-buffering: "off"  # or tokens come in lumps
-    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
-    nginx.ingress.kubernetes.io/proxy-read-timeout: "3700"  # queue_timeout_secs plus request_timeout_secs
-    nginx.ingress.kubernetes.io/proxy-next-upstream: error  # a 503 is an answer, not a reason to send it again
 spec:
-  ingressClassName: nginx
-  tls:
-    - hosts: [llm.example.com]
-      secretName: tidegate-tls
+  parentRefs:
+    - name: public
+  hostnames: [llm.example.com]
   rules:
-    - host: llm.example.com
-      http:
-        paths:
-          # Not /, which would publish /metrics.
-          - path: /v1
-            pathType: Prefix
-            backend:
-              service:
-                name: tidegate
-                port: {name: http}
+    - matches:
+        - path: {type: PathPrefix, value: /v1}  # not /, which would publish /metrics
+      timeouts:
+        request: 3700s  # queue_timeout_secs plus request_timeout_secs
+      backendRefs:
+        - name: tidegate
+          port: 8000

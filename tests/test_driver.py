@@ -69,8 +69,9 @@ def test_one_owners_start_never_runs_inside_anothers(loop):
 
 
 def test_a_start_that_a_first_token_allows_is_also_carried_out_later(loop):
-    driver = driver_on(loop, **slots(2))
-    engine = driver.core.directory.engines["e0"]
+    driver = driver_on(loop, engines=2, **slots(2))
+    engine, busy = driver.core.directory.engines.values()
+    busy.breaker.pause(loop.now + 100)
     engine.breaker.on_failure(loop.now - 10, 1, 0.0)  # it takes one trial, until that one gives a token
     trial, waiter = Owner(driver), Owner(driver)
     loop.run()

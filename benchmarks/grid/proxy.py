@@ -11,6 +11,7 @@ from itertools import count
 from benchmarks.grid.cell import Cell
 from benchmarks.grid.score import Ending
 from benchmarks.grid.traffic import USUAL_QUEUE_TIMEOUT_S
+from tidegate.core.types.setbacks import Blame
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import Job, ModelledEngine
 from tidegate.sim.traces.rows import Row
@@ -52,7 +53,7 @@ class Connection:
     def on_invalid(self) -> None:
         raise AssertionError("every request of a cell fits its engines")
 
-    def on_error(self, busy: bool) -> None:
+    def on_error(self, blame: Blame) -> None:
         raise AssertionError("a cell has no faults")
 
 

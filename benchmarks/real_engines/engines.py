@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class Server:
 
 
 @contextmanager
-def llama_server(weights: Path) -> Iterator[Server]:
+def llama_server(weights: Path, flags: Sequence[str] = ()) -> Iterator[Server]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [
@@ -31,6 +31,7 @@ def llama_server(weights: Path) -> Iterator[Server]:
         *("--parallel", SLOTS, "--ctx-size", SLOTS * SLOT_CONTEXT_TOKENS),
         *("--cache-ram", 0),  # it would keep every prompt, and search them all for each new one
         *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),  # 16 bits need AVX2
+        *flags,
     ]
     one_blas_thread = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with serving(command, f"{url}/health", os.environ | one_blas_thread):
@@ -38,7 +39,7 @@ def llama_server(weights: Path) -> Iterator[Server]:
 
 
 @contextmanager
-def ollama(weights: Path) -> Iterator[Server]:
+def ollama(weights: Path, parameters: Sequence[str] = ()) -> Iterator[Server]:
     url = f"http://127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as home:
         environment = {
@@ -52,7 +53,8 @@ def ollama(weights: Path) -> Iterator[Server]:
             "OLLAMA_KEEP_ALIVE": "-1",
         }
         modelfile = Path(home, "Modelfile")
-        modelfile.write_text(f'FROM "{weights}"\nPARAMETER num_thread 1\nPARAMETER num_gpu 0\n')
+        lines = [f"PARAMETER {each}" for each in ("num_thread 1", "num_gpu 0", *parameters)]
+        modelfile.write_text("\n".join([f'FROM "{weights}"', *lines, ""]))
         with serving(["ollama", "serve"], url, environment):
             output_of("ollama", "create", MODEL_NAME, "--file", modelfile, environment=environment)
             yield Server(url, _version("ollama", "version is", environment))

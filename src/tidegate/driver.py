@@ -11,6 +11,7 @@ from tidegate.core.tuning import TICK_S
 from tidegate.core.types.outcomes import Outcome, Usage
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival, Size
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import Ticket
 
 Action = Callable[[], None]
@@ -70,12 +71,15 @@ class Driver:
     def submit(self, ticket: Ticket, size: Size) -> None:
         self._follow(self.core.submit(ticket, size, self.now()))
 
-    def finish(
-        self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None, culprit: Flight | None = None
-    ) -> Receipt:
+    def fail(self, flight: Flight, blame: Blame) -> bool:
+        """An attempt has failed. Returns whether to `retry`; if not, the owner must `finish`."""
+        self.tell(self.core.on_failure, flight, blame)
+        return self.core.retries.may_retry(flight)
+
+    def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> Receipt:
         """If the core has ended the request already, that ending stands."""
         self._owners.pop(ticket, None)
-        if decisions := self.core.finish(ticket, outcome, usage, culprit, self.now()):
+        if decisions := self.core.finish(ticket, outcome, usage, self.now()):
             self._follow(decisions)
         assert ticket.receipt is not None
         return ticket.receipt

@@ -60,13 +60,17 @@ class World:
     def emit(self, request, tokens=1):
         self.tell(self.dispatcher.on_tokens, request.flight, tokens)
 
-    def finish(self, request, outcome=Outcome.COMPLETED, usage=None, culprit=None):
-        self.tell(self.dispatcher.finish, request.ticket, outcome, usage, culprit)
+    def finish(self, request, outcome=Outcome.COMPLETED, usage=None):
+        self.tell(self.dispatcher.finish, request.ticket, outcome, usage)
 
-    def retry(self, request, busy):
-        """Whether the core allowed it."""
-        if allowed := self.dispatcher.may_retry(request.flight, busy):
-            self.tell(self.dispatcher.retry, request.flight, busy)
+    def fail(self, request, blame):
+        """Its attempt fails. Returns whether it is tried again; if not, it has ended."""
+        flight = request.flight
+        self.tell(self.dispatcher.on_failure, flight, blame)
+        if allowed := self.dispatcher.retries.may_retry(flight):
+            self.tell(self.dispatcher.retry, request.ticket)
+        else:
+            self.finish(request, Outcome.FAILED)
         return allowed
 
     def report(self, engine, **load):

@@ -8,6 +8,7 @@ from tests.support.mock_engine import until
 from tests.support.mock_engine_probes import LOAD_PATHS
 from tidegate.core.types.reports import LoadReport, ModelCard
 from tidegate.fleet import probe
+from tidegate.fleet.dialects import generic
 
 LOAD = Counter(running=5, waiting=3, kv_tokens=4096, pending_prefill_tokens=700)
 REPORTING = ["vllm", "sglang", "llama-server", "tidegate"]
@@ -76,7 +77,7 @@ async def test_adapters_are_listed_and_only_the_latest_series_says_which_run(moc
     worker = await meet(await mock(adapters=["sql", "poems"], active_adapters=["sql"]))
     assert worker.engine.info.models[1] == ModelCard("sql", 32_768, parent="m")
     assert worker.engine.last_snapshot.report.active_adapters == {"sql"}
-    assert worker.dialect.model_name(worker.engine.info.models[1]) == "sql"
+    assert worker.dialect.adapter_fields(worker.engine.info.models[1], b"/generate") == {"model": "sql"}
 
 
 @pytest.mark.parametrize(("low_first", "sent"), [(False, -3), (True, 3)])
@@ -88,7 +89,7 @@ async def test_sglangs_launch_arguments_decide_priority_and_bootstrap_port(mock,
     }
     worker = await meet(await mock("sglang", server_info=arguments, adapters=["sql"]))
     assert (worker.dialect.priority(3), worker.bootstrap_port) == (sent, 9001)
-    assert [worker.dialect.model_name(card) for card in worker.engine.info.models] == ["m", "m:sql"]
+    assert list(worker.engine.cards) == ["m:sql", "m", "sql"]
 
 
 async def test_older_sglang_is_read_from_its_metrics_and_never_asked_to_generate(mock, meet):
@@ -128,3 +129,54 @@ async def test_a_named_dialect_and_slot_count_override_what_is_probed(mock, watc
     worker = (await watch(f"--config {tmp_path}/c.yaml")).workers[engine.url]
     await until(lambda: worker.engine.ready)
     assert (worker.dialect.name, worker.engine.info.max_sequences) == ("openai", 3)
+
+
+async def test_vllms_other_frontend_is_vllm(mock, meet):
+    listed = {"data": [{"id": "m", "owned_by": "vllm-frontend-rs"}]}
+    assert (await meet(await mock(pages={"/v1/models": listed}))).dialect.name == "vllm"
+
+
+async def test_a_sleeping_vllm_gets_no_requests_until_it_wakes(mock, meet):
+    engine = await mock()
+    worker = await meet(engine)
+    engine.is_asleep = True
+    await until(lambda: worker.problem == "it is asleep" and not worker.engine.ready)
+    assert worker.engine.info.models, "its model stays listed"
+    engine.is_asleep = False
+    await until(lambda: worker.engine.ready)
+
+
+@pytest.mark.parametrize(("autoload", "served"), [(True, ["warm", "cold"]), (False, ["warm"])])
+async def test_llama_servers_router_serves_an_unloaded_model_only_if_it_would_load_it(
+    mock, meet, autoload, served
+):
+    data = [
+        {"id": name, "owned_by": "llamacpp", "aliases": [name.upper()], "status": {"value": status}}
+        for name, status in (("warm", "loaded"), ("cold", "unloaded"))
+    ]
+    pages = {"/v1/models": {"data": data}, "/props": {"role": "router", "models_autoload": autoload}}
+    worker = await meet(await mock("llama-server", pages=pages))
+    assert set(worker.engine.cards) == {*served, *map(str.upper, served)}
+
+
+async def test_sglangs_fullest_pool_counts(mock, meet):
+    load = {"num_running_reqs": 1, "num_used_tokens": 100, "max_total_num_tokens": 1000, "token_usage": 0.9}
+    worker = await meet(await mock("sglang", pages={"/v1/loads": {"loads": [load]}}))
+    assert worker.engine.last_snapshot.report.kv_tokens == 900
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+async def test_an_engine_that_has_scaled_down_is_understood_again(mock, meet, monkeypatch, caplog, dialect):
+    monkeypatch.setattr(generic, "STEADY_RANKS_S", 0.3)
+    engine = await mock(dialect, ranks=4)
+    worker = await meet(engine)
+    engine.ranks, engine.other_load = 2, LOAD
+    await until(lambda: worker.engine.last_snapshot.report.running == LOAD["running"])
+    assert "only 2 of 4 ranks" in caplog.text
+
+
+@pytest.mark.parametrize(("default", "warns"), [(None, True), (0, False)])
+async def test_an_sglang_that_would_rank_messages_last_is_pointed_out(mock, meet, caplog, default, warns):
+    arguments = {"enable_priority_scheduling": True, "default_priority_value": default}
+    await meet(await mock("sglang", server_info=arguments))
+    assert ("--default-priority-value" in caplog.text) is warns

@@ -6,15 +6,19 @@ import json
 import signal
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from tests.support.mock_engine import until
 from tests.support.rig import started
-from tests.support.store import PASSWORD
+from tests.support.sockets import forwarding
+from tests.support.store import PASSWORD, Store
 from tidegate.core.replicas.leases import POST_LIFE_S
 
 CAP = 4
+FIRST_RELEASE = "7c43b1a"
 
 
 @contextlib.asynccontextmanager
@@ -161,6 +165,62 @@ async def test_losing_the_store_divides_the_cap_and_fails_no_request(store, engi
             await until_joined(*gateways)
             engine.release()
             assert set(await statuses(held)) == {200}
+
+
+async def test_after_a_failover_the_replicas_find_the_new_primary(stack, store, engine):
+    """The old primary is demoted, and keeps its clients' connections open."""
+    successor = Store()
+    stack.callback(successor.stop)
+    successor.start()
+    address = await stack.enter_async_context(forwarding(store.port))
+    async with replicas(store.url.replace(str(store.port), str(address.port)), engine) as gateways:
+        await until_joined(*gateways)
+        address.target_port = successor.port
+        store.client.execute_command("REPLICAOF", "127.0.0.1", successor.port)
+        await until(lambda: successor.client.hlen("tidegate:v1:replicas") == 2)
+        await until_joined(*gateways)
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """The environment in which `python -m tidegate` is the first release."""
+    root = Path(__file__).parents[2]
+    archive = subprocess.run(["git", "-C", root, "archive", FIRST_RELEASE, "src"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone with its history")
+    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+    return {"PYTHONPATH": str(tmp_path / "src")}
+
+
+async def test_the_cap_holds_through_a_rolling_upgrade_from_the_first_release(store, engine, first_release):
+    async def keep_asking(number):
+        while serving:
+            gateway = serving[number % len(serving)]
+            assert (await gateway.ask(stream=True, headers={"x-session-id": str(number)})).is_whole_stream
+            served[gateway] += 1
+
+    def start(**options):
+        return stack.enter_async_context(started(config=config, **options))
+
+    config = {"worker_urls": [engine.url], "shared_state": store.url, "max_inflight_requests": CAP}
+    served, engine.token_gap_s = Counter(), 0.005
+    async with contextlib.AsyncExitStack() as stack:
+        serving = [await start(env=first_release) for _ in range(2)]
+        assert await serving[0].metric("model_sessions_waiting") is None, "it is the first release"
+        await until_joined(*serving)
+        clients = asyncio.gather(*map(keep_asking, range(3 * CAP)))
+        for old in list(serving):
+            serving.append(await start())
+            await until_joined(*serving)
+            served.clear()
+            await until(lambda: min(served[each] for each in serving) >= 10 or clients.done(), timeout_s=60)
+            serving.remove(old)
+            await old.until_idle()
+            old.process.send_signal(signal.SIGTERM)
+            assert await old.exit_code() == 0
+        serving.clear()
+        await clients
+    assert engine.peak == CAP
 
 
 async def test_a_gateway_starts_without_its_store_and_joins_later(absent_store, engine):

@@ -166,7 +166,7 @@ async def test_hold_names_in_the_status_the_engine_list_and_the_metrics():
     busy.fail("busy", math.inf)
     failing.fail("server_error", math.inf)
     causes = {each.models[0] for each in engines}
-    config = caps | {"cb_threshold": 1, "cb_cool_down_secs": 100}
+    config = caps | {"cb_threshold": 1, "cb_cool_down_secs": 100, "retry_max_retries": 0}
     async with serving(*engines, flags="--pacing auto --probe-interval-secs 0.1", config=config) as gateway:
         await reported(*engines)
         for cause in [*causes] * 3:

@@ -34,7 +34,7 @@ class Client:
     def on_complete(self):
         self.end_s = self.clock.now
 
-    def on_error(self, busy):
+    def on_error(self, blame):
         self.failed = True
 
 

@@ -18,10 +18,10 @@ from tests.sim.paced import (
 from tests.support.messages import CHAT, chat_body
 from tidegate.config.serve import TenantConfig
 from tidegate.gateway.http.messages import HttpRequest
-from tidegate.gateway.relay.arrivals import Inbound, describe
+from tidegate.gateway.intake.arrivals import Inbound, describe
 from tidegate.gateway.relay.keys import Caller
 from tidegate.wire import apis
-from tidegate.wire.body import read_fields
+from tidegate.wire.requests.body import read_fields
 
 SHARED = engine(step_s=0.01, sequence_s=0.005, prefill_token_s=1e-4)  # 200 tokens a second at most
 TARGET_FIELDS = ("ttft_target_s", "tpot_target_s", "least_ttft_s", "least_tpot_s")

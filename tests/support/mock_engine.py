@@ -17,7 +17,7 @@ import math
 import socket
 import ssl
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -30,7 +30,7 @@ STATUS_FAULTS = {"bad_request": 400, "rate_limited": 429, "server_error": 500, "
 FAULTS_BEHIND_200 = {"bad_request_behind_200": 400, "server_error_behind_200": 500, "busy_behind_200": 503}
 LATE_FAULTS = ("dies_mid_stream", "error_mid_stream", "ends_mid_stream")
 FAULTS = (*STATUS_FAULTS, *FAULTS_BEHIND_200, *LATE_FAULTS, "hangs_up", "dies_after_opening", "silent")
-COUNTING_PATHS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+COUNTING_PATHS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/responses/input_tokens")
 
 _serials = itertools.count(1)
 _rooms = defaultdict(lambda: {"prefill": asyncio.Event(), "decode": asyncio.Event()})
@@ -56,7 +56,8 @@ class Received:
 
     @property
     def json(self):
-        return json.loads(self.raw) if "json" in self.headers.get("content-type", "") and self.raw else {}
+        is_json = "json" in self.headers.get("content-type", "") and self.raw
+        return json.loads(self.raw.decode("utf-8-sig", "replace")) if is_json else {}
 
 
 @dataclass(eq=False)
@@ -81,9 +82,13 @@ class MockEngine:
     bytes_per_token: float = 4.0  # of the whole body, for `usage`
     token_gap_s: float = 0.0
     write_bytes: int | None = None  # events are written in pieces of this size
+    is_asleep: bool = False
     reports: str = "fresh"  # or frozen, partial, missing, malformed, silent
     other_load: Counter = field(default_factory=Counter)  # reported on top of its own, by `/load`'s names
     pages: dict = field(default_factory=dict)  # by path, in place of the dialect's; None never answers
+    # Given a `Received`, it may answer in the mock's place: with a status and a body, or with a list of
+    # events and seconds to pause.
+    script: Callable | None = None
 
     def __post_init__(self):
         self.requests: list[Received] = []
@@ -92,7 +97,7 @@ class MockEngine:
         self._faults: deque[str] = deque()
         self._lasting_fault = self._hold_after_tokens = self._runner = None
         self._held: list[Received] = []
-        self._stored: dict[str, dict] = {}
+        self.stored: dict[str, dict] = {}
         self._reported_running = 0
 
     @property
@@ -189,10 +194,12 @@ class MockEngine:
             return await self._probe(path)
         received = Received(request.method, path, request.headers, await request.read())
         self.requests.append(received)
+        if self.script is not None and (scripted := self.script(received)) is not None:
+            return await _play(request, scripted)
         if path in COUNTING_PATHS:
             return web.json_response({"count": 3, "tokens": [1, 2, 3], "input_tokens": 3})
         if path.startswith("/v1/responses/"):
-            stored = self._stored.get(path.split("/")[3])
+            stored = self.stored.get(path.split("/")[3])
             return web.json_response(stored) if stored else self._error(404, "No such response.")
         self.running += 1
         self.peak = max(self.peak, self.running)
@@ -235,7 +242,7 @@ class MockEngine:
         prompt_tokens = max(1, round(len(received.raw) / self.bytes_per_token))
         answer = ANSWERS.get(received.path, other)(body, words, prompt_tokens, next(_serials))
         if received.path == "/v1/responses":
-            self._stored[answer.whole["id"]] = answer.whole
+            self.stored[answer.whole["id"]] = answer.whole
         if body.get("stream"):
             return await self._stream(request, received, answer, fault)
         await self._pause(received, self._hold_after_tokens)
@@ -257,7 +264,7 @@ class MockEngine:
         if self.dialect == "sglang" and self.role != "plain" and "bootstrap_room" not in body:
             return "Disaggregated request received without bootstrap room id."
         previous = body.get("previous_response_id")
-        return f"No response {previous}." if previous and previous not in self._stored else None
+        return f"No response {previous}." if previous and previous not in self.stored else None
 
     async def _stream(self, request, received, answer: Answer, fault):
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
@@ -302,6 +309,18 @@ class MockEngine:
 
     def _error(self, status, text):
         return web.json_response(error(self.dialect, status, text), status=status)
+
+
+async def _play(request, scripted):
+    if isinstance(scripted, tuple):
+        status, body = scripted
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return web.Response(status=status, body=data, content_type="application/json")
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for step in scripted:
+        await (response.write(step) if isinstance(step, bytes) else asyncio.sleep(step))
+    return response
 
 
 async def _die(request):

@@ -92,6 +92,7 @@ def response(body, words, prompt_tokens, serial):
         item = {"type": "message", "role": "assistant", "content": [text]}
         tokens = [named("output_text.delta", **where, content_index=0, delta=word) for word in words]
     started = {"id": f"resp_{serial}", "object": "response", "created_at": 1, "model": body.get("model")}
+    started["previous_response_id"] = body.get("previous_response_id")
     usage = {"input_tokens": prompt_tokens, "output_tokens": len(words)}
     whole = {**started, "status": "completed", "output": [{"id": "item_1", **item}], "usage": usage}
     opening = named("created", response={**started, "status": "in_progress", "output": []})
@@ -159,3 +160,40 @@ def error(dialect, status, text, in_stream=False):
     busy_type = {"sglang": "SERVICE_UNAVAILABLE", "llama-server": "unavailable_error"}
     kind = busy_type.get(dialect, "Service Unavailable") if status == 503 else "Error"
     return {"error": {"message": text, "type": kind, "param": None, "code": status}}
+
+
+def aborted(received, words=()):
+    """A `script`: what a vLLM that is stopping answers, behind a 200."""
+    body = received.json
+    answer = ANSWERS[received.path](body, words, 5, 0)
+
+    def spoiled(data):
+        for usual, instead in (
+            (b'"finish_reason": "stop"', b'"finish_reason": "abort"'),
+            (b'"stop_reason": "end_turn"', b'"stop_reason": null'),
+            (b'"status": "completed"', b'"status": "cancelled"'),
+        ):
+            data = data.replace(usual, instead)
+        return data
+
+    if body.get("stream"):
+        return [spoiled(each) for each in (*answer.opening, *answer.tokens, *answer.closing)]
+    return 200, spoiled(json.dumps(answer.whole).encode())
+
+
+def sglang_refusal(received):
+    """A `script`: how SGLang says behind a stream's 200 that its queue is full."""
+    text = "The request queue is full."
+    if received.path == "/generate":
+        reason = {"type": "abort", "message": text, "status_code": 503}
+        return [event({"text": "", "meta_info": {"finish_reason": reason}}), DONE]
+    opening = ANSWERS[received.path](received.json, [], 5, 0).opening
+    if received.path == "/v1/responses":
+        failed = {"status": "failed", "error": {"code": "server_error", "message": text}}
+        return [*opening, event({"type": "response.failed", "response": failed}, named=True)]
+    if received.path == "/v1/messages":
+        return [
+            *opening,
+            event({"type": "error", "error": {"type": "api_error", "message": text}}, named=True),
+        ]
+    return [event(error("sglang", 503, text, in_stream=True)), DONE]

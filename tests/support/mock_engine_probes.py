@@ -37,6 +37,8 @@ def _vllm(engine, load):
             f"vllm:num_requests_running{{{labels}}} {part['running']:.1f}",
             f"vllm:num_requests_waiting{{{labels}}} {part['waiting']:.1f}",
             f'vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}} {part["waiting"]:.1f}',
+            f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {1 - engine.is_asleep:.1f}',
+            f'vllm:engine_sleep_state{{{labels},sleep_state="discard_all"}} {engine.is_asleep:.1f}',
             f"vllm:kv_cache_usage_perc{{{labels}}} {part['kv_tokens'] / rank_tokens}",
         ]
     cache = f'kv_cache_size_tokens="{rank_tokens}",num_gpu_blocks="{engine.kv_capacity_tokens // 16}"'
@@ -86,7 +88,14 @@ def _llama_server(engine, load):
 
 def _ollama(engine, load):
     loaded = [{"name": name, "context_length": engine.context_tokens} for name in engine.models[:1]]
-    return {"/": "Ollama is running", "/api/version": {"version": "0.33.0"}, "/api/ps": {"models": loaded}}
+    return {
+        "/": "Ollama is running",
+        "/api/version": {"version": "0.33.0"},
+        "/api/ps": {"models": loaded},
+        "/api/tags": {
+            "models": [{"name": name, "model": name, "digest": "0" * 64} for name in engine.models]
+        },
+    }
 
 
 def _embedded(engine, load):

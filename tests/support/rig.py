@@ -140,7 +140,7 @@ class Gateway:
 
 
 @contextlib.asynccontextmanager
-async def started(*flags, config=None, wait_for="/ready", tls=None, port=None, fork=True):
+async def started(*flags, config=None, wait_for="/ready", tls=None, port=None, fork=True, env=None):
     """`tidegate serve`, once `wait_for` answers 200. A traceback in its output fails the test.
 
     `config` is a file's path, or the settings to write to one. With `tls`, the client's context, the
@@ -154,10 +154,10 @@ async def started(*flags, config=None, wait_for="/ready", tls=None, port=None, f
         words = ["--config", config_path, *flags]
         connector = aiohttp.TCPConnector(limit=0, ssl=tls or True)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
-        if fork:
+        if fork and env is None:
             server = stack.enter_context(forked_gateway(words, folder / "log", port))
         else:
-            server = stack.enter_context(running("serve", *words, wait_for=None, port=port))
+            server = stack.enter_context(running("serve", *words, wait_for=None, port=port, env=env))
         gateway = Gateway(server, session, config_path)
         stack.push_async_callback(gateway.hang_up)
         if tls:

@@ -7,9 +7,10 @@ import pytest
 
 from tests.wire.support import JSON_TOKENS, ODD_VALUES, confuse, damage, encode
 from tidegate.wire import apis
-from tidegate.wire.body import edit, outline, read_fields
+from tidegate.wire.edits import edit
 from tidegate.wire.errors import ApiError
-from tidegate.wire.prompts import measure
+from tidegate.wire.requests.body import outline, read_fields
+from tidegate.wire.requests.prompts import measure
 
 NAMES = ("prompt", "tools", "kv_transfer_params", "extra", 'a"b', "é", "")
 PARTS = [{"type": "text", "text": "高潮 " * 200}, {"type": "image_url", "image_url": {"url": "data:,AAAA"}}]
@@ -33,7 +34,7 @@ def test_an_edit_keeps_the_order_and_every_other_values_bytes():
         }
         expected = b"{%b}" % b",".join(b"%b:%b" % pair for pair in kept.items() if pair[1])
         assert b"".join(edit(body, changes)) == expected, seed
-        assert b"".join(edit(body, changes, outline(apis.COMPLETIONS, body)[1])) == expected, seed
+        assert b"".join(edit(body, changes, outline(apis.COMPLETIONS, b"", body)[1])) == expected, seed
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_a_damaged_body_is_read_or_gets_a_400(api):
         try:
             fields = read_fields(api, body)
             prompt = measure(api, fields, "m")
-            spans = outline(api, body)[1]
+            spans = outline(api, b"", body)[1]
         except ApiError as error:
             assert error.status == 400 and json.loads(error.openai_body()), seed
             continue

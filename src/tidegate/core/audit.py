@@ -1,6 +1,9 @@
 """Checks that the core's books balance. Tests and the simulator call it after every event."""
 
+import math
+
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.tuning import TICK_S
 from tidegate.core.types.ticket import RUNNING, WAITING
 
 
@@ -42,6 +45,20 @@ def check_books(dispatcher: Dispatcher, unsubmitted: int = 0) -> None:
             and len(dispatcher.settings.buckets) == 1
         ):
             _require(len(tickets) <= max(cap or 0 for cap in caps), "the in-flight cap holds")
+
+
+def check_lives(dispatcher: Dispatcher, now: float) -> None:
+    """No request goes on for ever: each attempt spends a retry, or begins within the queue's timeout."""
+    settings = dispatcher.settings
+    for ticket in (*dispatcher.queue, *dispatcher.running):
+        setbacks, start = ticket.setbacks, dispatcher.running.get(ticket)
+        _require(not setbacks or setbacks.retries_spent <= settings.max_retries, "retries are counted")
+        if start is None:
+            _require(ticket.arrival.batch or ticket.expires_s < math.inf, "every wait has an end")
+        if ticket.arrival.batch or (setbacks and setbacks.last_blame.spends_retry):
+            continue
+        ends_s = ticket.arrival.time_s + (settings.interactive.timeout_s or math.inf) + 2 * TICK_S
+        _require((start.flight.started_s if start else now) <= ends_s, "the queue's timeout holds")
 
 
 def _require(condition: bool, claim: str) -> None:

@@ -6,7 +6,6 @@ from random import Random
 
 from msgspec import structs
 
-from tidegate.core import retries
 from tidegate.core.decisions import Decision, Decisions, Refuse, Start
 from tidegate.core.engines.prefix_index import PrefixIndex
 from tidegate.core.engines.state import EngineState, Flight
@@ -18,20 +17,20 @@ from tidegate.core.placement.shared_limits import SharedLimits
 from tidegate.core.queue import deadlines
 from tidegate.core.queue.quotas import CONCURRENCY_RETRY_S, Quotas
 from tidegate.core.queue.waiting import WaitingQueue
-from tidegate.core.receipts import make_receipt
+from tidegate.core.receipts import learn_from, make_receipt
+from tidegate.core.retries import Retries
 from tidegate.core.sessions.comebacks import least_hint_s
 from tidegate.core.sessions.sessions import Sessions
 from tidegate.core.settings import Settings
 from tidegate.core.types.order import Order
-from tidegate.core.types.outcomes import COMPLETED, Outcome, Reason, Refusal, Usage
-from tidegate.core.types.receipt import Receipt
+from tidegate.core.types.outcomes import COMPLETED, FOR_LOAD, Outcome, Reason, Refusal, Usage
 from tidegate.core.types.reports import EngineInfo, LoadReport
 from tidegate.core.types.request import Arrival, Size
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import DONE, NEW, RUNNING, WAITING, Ticket
 
 _CAPS = {reason.value: reason for reason in Reason if reason.startswith("max_")}
 _NO_PLACE = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT)
-_FOR_LOAD = frozenset((*_NO_PLACE, Reason.DISPLACED, Reason.DEADLINE))
 
 
 class Dispatcher:
@@ -44,6 +43,7 @@ class Dispatcher:
         self.sessions = Sessions(self.prefixes, self.directory.engines)
         self.queue = WaitingQueue(settings)
         self.quotas = Quotas()
+        self.retries = Retries(self.directory, settings)
         self.running: dict[Ticket, Start] = {}
         self.arrived = 0
         self.ended: Counter[Outcome] = Counter()
@@ -71,6 +71,8 @@ class Dispatcher:
         """Refuse what can be refused before the prompt is measured."""
         if self._draining:
             return [self._refuse(ticket, None, Reason.DRAINING, now)]
+        if ticket.model.is_dropped:
+            return [self._refuse(ticket, None, Reason.NO_ENGINE, now)]
         if ticket.has_quota and (refusal := self.quotas.refusal(ticket.arrival.tenant, now)):
             return [self._refuse(ticket, None, refusal.reason, now, refusal.retry_after_s)]
         places = self.queue.places[ticket.arrival.batch]
@@ -88,6 +90,8 @@ class Dispatcher:
         if ticket.stage is not NEW:
             return ()
         ticket.set_size(size)
+        if self.directory.is_stranded(ticket):
+            return [self._refuse(ticket, None, Reason.NO_ENGINE, now)]
         if self.settings.pacing and self.sessions.recognise(ticket, now):
             readers = self.directory.widest_route(ticket.arrival.model).readers()
             self.sessions.set_terms(ticket, next(readers, None))
@@ -111,13 +115,11 @@ class Dispatcher:
             too_late = self.queue.waits_too_long(ticket, route)
         return self._admit(ticket, route, too_late, now)
 
-    def finish(
-        self, ticket: Ticket, outcome: Outcome, usage: Usage | None, culprit: Flight | None, now: float
-    ) -> Decisions:
-        """End a request, at any stage. `culprit` is the flight whose engine is to blame, if one is."""
+    def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None, now: float) -> Decisions:
+        """End a request, at any stage."""
         was_running = ticket.stage is RUNNING
         if ticket.stage is not DONE:
-            self._exit(ticket, outcome, now, usage, culprit)
+            self._exit(ticket, outcome, now, usage)
         return self._serve_waiters(now) if was_running and self.queue.backlogged else ()
 
     def refuse_over_quota(self, ticket: Ticket, now: float) -> Decisions:
@@ -138,6 +140,8 @@ class Dispatcher:
         if flight.first_token_s is not None:
             return ()
         flight.ticket.answer_begun = True
+        if flight.ticket.setbacks is not None:
+            self.retries.on_answer(flight, now)
         flight.engine.on_first_token(flight, now)
         return self._wake(flight.engine, now)
 
@@ -155,25 +159,25 @@ class Dispatcher:
         flight.engine.end(flight, True, None, now)
         return self._wake(flight.engine, now)
 
-    def may_retry(self, flight: Flight, busy: bool) -> bool:
-        return retries.may_retry(flight, busy, self.settings)
+    def on_prefill_skipped(self, flight: Flight, now: float) -> Decisions:
+        """The decode engine will read the prompt itself."""
+        if flight.ticket.size.blocks:
+            self.prefixes.on_end(flight, False)
+            flight.extent = None
+        flight.engine.end(flight, False, None, now)
+        return self._wake(flight.engine, now)
 
-    def retry(self, flight: Flight, busy: bool, now: float) -> Decisions:
-        """An attempt has failed, and `may_retry`. The request returns to its place, not to the back."""
-        ticket = flight.ticket
-        if busy:
-            flight.engine.breaker.on_busy(now)
-        else:
-            self._blame(flight.engine, now)
-            ticket.failures += 1
-            ticket.failed_engine = flight.engine.name
+    def on_failure(self, flight: Flight, blame: Blame, now: float) -> Decisions:
+        """`retry` follows if `retries.may_retry`, and otherwise `finish`."""
+        self.retries.on_failure(flight, blame, now)
+        return ()
+
+    def retry(self, ticket: Ticket, now: float) -> Decisions:
+        """The request returns to its place, not to the back."""
         self._release_flights(ticket, False, None, now)
         self.queue.settle(ticket, 0)
         ticket.stage = NEW
-        route = self.directory.route(ticket)
-        if route is None:
-            return [self._refuse(ticket, None, Reason.NO_BUCKET, now), *self._serve_waiters(now)]
-        return [*self._admit(ticket, route, False, now), *self._serve_waiters(now)]
+        return [*self._admit_again(ticket, now), *self._serve_waiters(now)]
 
     # An engine's events.
 
@@ -185,19 +189,22 @@ class Dispatcher:
 
     def remove_engine(self, engine: EngineState, now: float) -> Decisions:
         """Its running requests go on, and end as they would have."""
-        self.directory.remove(engine)
+        self.directory.remove(engine, now)
         self.prefixes.forget(engine)
-        return ()
+        return self._refuse_stranded(now)
 
     def on_info(self, engine: EngineState, info: EngineInfo, now: float) -> Decisions:
+        """It comes every few seconds, changed or not, and so also lets what was learned fade."""
+        directory = self.directory
+        directory.forget_missing_routes(engine, now)
         if info == engine.info:
-            return ()
+            return self._refuse_stranded(now) if directory.drop_replaced_models(now) else ()
         is_another = info.identity != engine.info.identity
         engine.set_info(info)
         if is_another:
             self.prefixes.reset(engine)
-        self.directory.learn_models(engine)
-        return self._regroup(engine, now)
+        refusals = self._refuse_stranded(now) if directory.learn_models(engine, now) else ()
+        return [*refusals, *self._regroup(engine, now)]
 
     def on_health(self, engine: EngineState, healthy: bool, now: float) -> Decisions:
         if healthy == engine.healthy:
@@ -205,8 +212,9 @@ class Dispatcher:
         engine.healthy = healthy
         if healthy:
             engine.breaker.on_success()
-        else:  # whatever answers there next may be another engine
-            engine.pacer.forget()
+        else:
+            engine.forget()
+            self.directory.forget_missing_routes(engine)
             self.prefixes.reset(engine)
         return self._regroup(engine, now)
 
@@ -233,12 +241,14 @@ class Dispatcher:
         return self._serve_waiters(now)
 
     def refuse_arrivals(self, now: float) -> Decisions:
+        """Waiting batch work is told at once: it would keep us up, only to be refused in the end."""
         self._draining = True
-        return ()
+        return self._refuse_each(
+            [ticket for ticket in self.queue if ticket.arrival.batch], Reason.DRAINING, now
+        )
 
     def refuse_waiters(self, now: float) -> Decisions:
-        queue = self.queue
-        return [self._refuse(ticket, queue.route_of(ticket), Reason.DRAINING, now) for ticket in list(queue)]
+        return self._refuse_each(list(self.queue), Reason.DRAINING, now)
 
     def configure(self, settings: Settings, now: float) -> Decisions:
         """Change the settings. Every waiter keeps its place, even past a lower bound."""
@@ -246,6 +256,7 @@ class Dispatcher:
         for ticket in waiters:
             self.queue.remove(ticket, now)
         self.settings, self.queue = settings, WaitingQueue(settings)
+        self.retries.settings = settings
         self._order.policy = settings.scheduling_policy
         self.directory.configure(settings)
         self.share_limits(self._shared)
@@ -296,6 +307,18 @@ class Dispatcher:
         ticket.stage = WAITING
         self.queue.add(ticket, route, now)
         return refusals
+
+    def _admit_again(self, ticket: Ticket, now: float) -> Decisions:
+        if self.directory.is_stranded(ticket):
+            return [self._refuse(ticket, None, Reason.NO_ENGINE, now)]
+        route = self.directory.route(ticket)
+        if route is None:
+            return [self._refuse(ticket, None, Reason.NO_BUCKET, now)]
+        if self._draining and ticket.arrival.batch:
+            return [self._refuse(ticket, None, Reason.DRAINING, now)]
+        if (reason := self.retries.overdue(ticket, now)) is not None:
+            return [self._refuse(ticket, route, reason, now)]
+        return self._admit(ticket, route, False, now)
 
     def _reopen_engines(self, route: Route) -> None:
         """Without waiters there are no ticks, so what closed an engine may have passed unnoticed."""
@@ -361,8 +384,16 @@ class Dispatcher:
             reading.engine.end(reading, answered, None, now)
             self.directory.reopen(reading.engine)
 
-    def _blame(self, engine: EngineState, now: float) -> None:
-        engine.breaker.on_failure(now, self.settings.breaker_threshold, self.settings.breaker_cool_down_s)
+    def _refuse_stranded(self, now: float) -> Decisions:
+        """A model or an engine is gone. Tell those who waited for it, and forget what was kept for it."""
+        directory = self.directory
+        refusals = self._refuse_each(list(filter(directory.is_stranded, self.queue)), Reason.NO_ENGINE, now)
+        self.queue.keep_routes(set(directory.routes.values()))
+        self.placer.keep_pools(set(directory.pools.values()))
+        return refusals
+
+    def _refuse_each(self, waiters: list[Ticket], reason: Reason, now: float) -> Decisions:
+        return [self._refuse(ticket, self.queue.route_of(ticket), reason, now) for ticket in waiters]
 
     def _refuse(
         self, ticket: Ticket, route: Route | None, reason: Reason, now: float, wait_s: float | None = None
@@ -371,6 +402,8 @@ class Dispatcher:
         held_by: tuple[str, ...] = ()
         if route is not None:
             held_by, wait_s = route.held_by(), self.queue.expected_wait_s(ticket, route)
+            if reason in FOR_LOAD:  # what has not moved for so long is unlikely to move soon
+                wait_s = deadlines.outlasting(wait_s, route.stalled_s(now))
             if reason is not Reason.DRAINING and reason is not Reason.DISPLACED and not route.has_engine():
                 reason = Reason.NO_ENGINE
             elif reason in _NO_PLACE and not self.queue.places[ticket.arrival.batch].bounds.max_sequences:
@@ -380,7 +413,7 @@ class Dispatcher:
         return Refuse(ticket, refusal)
 
     def _hint_s(self, ticket: Ticket, reason: Reason, wait_s: float | None, now: float) -> float:
-        if reason not in _FOR_LOAD or not self.settings.pacing:
+        if reason not in FOR_LOAD or not self.settings.pacing:
             return deadlines.retry_after_s(wait_s, self._rng)
         # A turn's place is kept, so it need not stay away until the queue has drained.
         hint_s = deadlines.retry_after_s(
@@ -395,7 +428,6 @@ class Dispatcher:
         outcome: Outcome,
         now: float,
         usage: Usage | None = None,
-        culprit: Flight | None = None,
         refusal: Refusal | None = None,
     ) -> None:
         """Every ending passes here, once: it frees the place or the slot, and settles the charges."""
@@ -410,24 +442,13 @@ class Dispatcher:
             self.queue.settle(ticket, reading.uncached_tokens + receipt.output_tokens)
             self._release_flights(ticket, outcome is COMPLETED, usage, now)
         if ticket.is_sample:
-            _learn_from(ticket, receipt, usage, now)
-        if culprit is not None:
-            self._blame(culprit.engine, now)
+            learn_from(ticket, receipt, usage, now)
+        if ticket.setbacks is not None:
+            if flight is not None and outcome is COMPLETED:
+                self.retries.on_answer(flight, now)
+            else:
+                self.retries.on_unanswered(ticket, now)
         ticket.stage, ticket.reserved_engine = DONE, None
         if ticket.has_quota:
             self.quotas.settle(ticket, receipt)
         self.ended[outcome] += 1
-
-
-def _learn_from(ticket: Ticket, receipt: Receipt, usage: Usage | None, now: float) -> None:
-    model, arrival, refusal = ticket.model, ticket.arrival, receipt.refusal
-    if usage is not None:
-        model.calibrate(ticket.size, usage.prompt_tokens)
-    is_lost = refusal is not None and refusal.reason in _FOR_LOAD
-    if receipt.outcome is COMPLETED:
-        is_lost = ticket.expires_s < math.inf and not receipt.in_time  # it had waited
-        if receipt.output_tokens:
-            model.traffic.lengths.add(receipt.output_tokens // ticket.sequences)
-    # A target that a header has tightened says nothing about our capacity. Nor does a turn, which may wait.
-    if is_lost and not (arrival.least_ttft_s or arrival.least_tpot_s or ticket.turn):
-        model.traffic.on_loss(ticket.patience_s, now)

@@ -1,9 +1,11 @@
-"""Sums up a request that has ended."""
+"""Sums up a request that has ended, and learns from it."""
 
-from tidegate.core.types.outcomes import Outcome, Refusal, Usage
+import math
+
+from tidegate.core.pacing.work import Work
+from tidegate.core.types.outcomes import COMPLETED, FOR_LOAD, Outcome, Refusal, Usage
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.ticket import Ticket
-from tidegate.core.types.work import Work
 
 
 def make_receipt(
@@ -33,3 +35,17 @@ def make_receipt(
         now - arrival_s,
         now - arrival_s if started_s is None else started_s,
     )
+
+
+def learn_from(ticket: Ticket, receipt: Receipt, usage: Usage | None, now: float) -> None:
+    model, arrival, refusal = ticket.model, ticket.arrival, receipt.refusal
+    if usage is not None:
+        model.calibrate(ticket.size, usage.prompt_tokens)
+    is_lost = refusal is not None and refusal.reason in FOR_LOAD
+    if receipt.outcome is COMPLETED:
+        is_lost = ticket.expires_s < math.inf and not receipt.in_time  # it had waited
+        if receipt.output_tokens:
+            model.traffic.lengths.add(receipt.output_tokens // ticket.sequences)
+    # A target that a header has tightened says nothing about our capacity. Nor does a turn, which may wait.
+    if is_lost and not (arrival.least_ttft_s or arrival.least_tpot_s or ticket.turn):
+        model.traffic.on_loss(ticket.patience_s, now)

@@ -1,12 +1,130 @@
-"""The one rule for whether a failed attempt is followed by another."""
+"""What follows from a failed attempt: whether there is another, and what is held against the engine.
 
-from tidegate.core.engines.state import Flight
+An error may be the request's own fault, whatever its status. So it is only a suspicion, until another engine
+answers the same request.
+"""
+
+from typing import NamedTuple
+
+from tidegate.core import tuning
+from tidegate.core.engines.breaker import FIRST_PAUSE_S
+from tidegate.core.engines.state import EngineState, Flight
+from tidegate.core.placement.directory import Directory
 from tidegate.core.settings import Settings
+from tidegate.core.types.lru import Lru
+from tidegate.core.types.outcomes import Reason
+from tidegate.core.types.setbacks import Blame, Setbacks
+from tidegate.core.types.ticket import Ticket
+
+MAX_ENGINES_ASKED = 64  # for a route
+MAX_FAILED_REQUESTS = 4096
+_PAUSING = (Blame.BUSY_ENGINE, Blame.STOPPING_ENGINE, Blame.UNREACHABLE_ENGINE)
+_SUSPECTED = (Blame.STOPPING_ENGINE, Blame.BROKEN_ENGINE)
+_AVOIDED = (*_SUSPECTED, Blame.UNREACHABLE_ENGINE, Blame.MISSING_ROUTE)
 
 
-def may_retry(flight: Flight, busy: bool, settings: Settings) -> bool:
-    """Never once the client has part of an answer. An engine that is only busy uses up no retry."""
-    ticket = flight.ticket
-    if ticket.answer_begun:
-        return False
-    return busy or (ticket.failures < settings.max_retries and not flight.engine.supervised)
+class Failed(NamedTuple):
+    since_s: float
+    only_engine: str | None  # `None` once it has failed on several
+
+
+class Retries:
+    """Owns the table of requests that failed lately, as their clients may send them again."""
+
+    def __init__(self, directory: Directory, settings: Settings) -> None:
+        self.settings = settings
+        self._directory = directory
+        self._failed: Lru[tuple[str, int, int], Failed] = Lru(MAX_FAILED_REQUESTS)
+
+    # Questions.
+
+    def may_retry(self, flight: Flight) -> bool:
+        """Asked after `on_failure`. Never once the client has part of an answer."""
+        ticket, setbacks = flight.ticket, flight.ticket.setbacks
+        assert setbacks is not None
+        if ticket.answer_begun or setbacks.last_blame in (Blame.REQUEST, Blame.GATEWAY):
+            return False
+        if setbacks.last_blame is Blame.MISSING_ROUTE:
+            return len(setbacks.blames) < MAX_ENGINES_ASKED and self._has_untried_engine(flight, setbacks)
+        if setbacks.last_blame.spends_retry:
+            return setbacks.retries_spent <= self.settings.max_retries and not flight.engine.supervised
+        return True
+
+    def overdue(self, ticket: Ticket, now: float) -> Reason | None:
+        """Attempts that spend no retry count as waiting, however long each takes to be turned down."""
+        settings, setbacks = self.settings, ticket.setbacks
+        if setbacks is None or setbacks.last_blame.spends_retry:
+            return None
+        if now >= ticket.start_by_s:
+            return Reason.DEADLINE
+        timeout_s = (settings.batch if ticket.arrival.batch else settings.interactive).timeout_s
+        if timeout_s is None:
+            ends_s = setbacks.first_s + settings.timeouts.whole_answer_s
+        else:
+            ends_s = ticket.arrival.time_s + timeout_s
+        return Reason.QUEUE_TIMEOUT if now >= ends_s else None
+
+    # Events.
+
+    def on_failure(self, flight: Flight, blame: Blame, now: float) -> None:
+        ticket, engine = flight.ticket, flight.engine
+        setbacks = ticket.setbacks = ticket.setbacks or Setbacks(now, blame)
+        setbacks.last_blame = blame
+        if blame.spends_retry:
+            setbacks.retries_spent += 1
+            setbacks.returns_s = now + FIRST_PAUSE_S * setbacks.retries_spent
+        if blame in _PAUSING:
+            engine.breaker.pause(now)
+        if blame in _SUSPECTED:
+            engine.breaker.has_doubts = True
+        elif blame is Blame.UNREACHABLE_ENGINE and setbacks.blames.get(engine.name) is not blame:
+            self._count_against(engine, now)
+        elif blame is Blame.FULL_CONTEXT:
+            engine.shares_context = True
+        if blame in _AVOIDED:
+            setbacks.blames[engine.name] = blame
+
+    def on_answer(self, flight: Flight, now: float) -> None:
+        """The request is sound, so the other engines were at fault."""
+        ticket, engines = flight.ticket, self._directory.engines
+        path = ticket.arrival.path  # where an engine has served it, what was missing was this request's own
+        assert ticket.setbacks is not None
+        blames, ticket.setbacks.blames = ticket.setbacks.blames, {}
+        for name, blame in blames.items():
+            if (engine := engines.get(name)) is None or engine is flight.engine:
+                continue
+            if blame in _SUSPECTED:
+                self._count_against(engine, now)
+            elif blame is Blame.MISSING_ROUTE and path and path not in engine.served_paths:
+                self._directory.learn_missing_route(engine, ticket, now)
+
+    def on_unanswered(self, ticket: Ticket, now: float) -> None:
+        """It counts against an engine only if it has failed nowhere else, now or when it was sent before."""
+        assert ticket.setbacks is not None
+        suspects = [name for name, blame in ticket.setbacks.blames.items() if blame in _SUSPECTED]
+        if not suspects:
+            return
+        arrival, blocks = ticket.arrival, ticket.size.blocks
+        key = (arrival.tenant.name, arrival.body_bytes, blocks[-1] if blocks else 0)
+        failed = self._failed.get(key)
+        if failed is None or now - failed.since_s > tuning.MEMORY_S:
+            failed = Failed(now, suspects[0])
+        if suspects != [failed.only_engine]:
+            failed = failed._replace(only_engine=None)
+        elif (engine := self._directory.engines.get(suspects[0])) is not None:
+            self._count_against(engine, now)
+        self._failed.put(key, failed)
+
+    # Inside.
+
+    def _count_against(self, engine: EngineState, now: float) -> None:
+        if engine.breaker.has_doubts:  # or it has answered somebody since
+            engine.breaker.on_failure(now, self.settings.breaker_threshold, self.settings.breaker_cool_down_s)
+
+    def _has_untried_engine(self, flight: Flight, setbacks: Setbacks) -> bool:
+        ticket = flight.ticket
+        if ticket.arrival.pinned_engine is not None or self._directory.is_stranded(ticket):
+            return False
+        route = self._directory.route(ticket)
+        pools = [pool for pool in route.pools if pool.role == flight.engine.role] if route else []
+        return any(engine.name not in setbacks.blames for pool in pools for engine in pool.members)

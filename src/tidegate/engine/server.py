@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ from contextlib import suppress
 import uvloop
 from aiohttp import web
 
+from tidegate import logs
 from tidegate.config.options import EngineConfig
 from tidegate.engine.api.routes import make_app
 from tidegate.engine.engine import Engine
@@ -26,11 +26,13 @@ _SHUTDOWN_GRACE_S = 1.0
 
 
 def run(config: EngineConfig, *, announce: bool = True) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s engine: %(message)s")
-    logging.getLogger("tidegate").setLevel(config.log_level.upper())
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading, there is nothing to wind down
     try:
-        with _bind(config) as listener, ThreadPoolExecutor(1, "model") as model_thread:
+        with (
+            logs.logging_to_stderr(config.log_level, "engine: "),
+            _bind(config) as listener,
+            ThreadPoolExecutor(1, "model") as model_thread,
+        ):
             # Loading on the model's thread keeps PyTorch to one team of compute threads.
             model = model_thread.submit(_load, config).result()
             gc.collect()
@@ -79,7 +81,7 @@ async def _serve(
     site = web.SockSite(runner, listener, backlog=_BACKLOG)
     await site.start()
     if announce:
-        print(ready_line(site.name, model.name), flush=True)
+        logs.announce(ready_line(site.name, model.name))
     try:
         with suppress(asyncio.CancelledError):
             await stepping

@@ -10,13 +10,11 @@ import logging
 import time
 from collections.abc import Iterator
 
-from msgspec import Struct
-
-from tidegate.core.types.reports import EngineInfo, ModelCard
+from tidegate.core.types.reports import EngineInfo
 from tidegate.driver import Driver
 from tidegate.fleet.dialects import DIALECTS, detect
-from tidegate.fleet.dialects.generic import Amount
-from tidegate.fleet.probe import Probe, ProbeError, UnusableError
+from tidegate.fleet.model_list import ListedModel, ModelList, cards_of
+from tidegate.fleet.probe import OwnLimitError, Probe, ProbeError, UnusableError
 from tidegate.fleet.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -27,17 +25,6 @@ LEAST_INTERVAL_S = 0.05  # between two checks, while the embedded engine starts 
 SILENT_CHECKS = 3  # after so many unanswered health checks in a row, it is dead and not just busy
 MAX_MODELS = 4096
 MODELS_PATH = "/v1/models"
-
-
-class ListedModel(Struct):
-    id: str
-    owned_by: str | None = None
-    max_model_len: Amount | None = None
-    parent: str | None = None
-
-
-class ModelList(Struct):
-    data: list[ListedModel] | None  # Ollama's empty list is null
 
 
 class Monitor:
@@ -75,6 +62,7 @@ class Monitor:
         await self._check_health()
         await self._inspect()
         await self._ask_load()
+        self._require_awake()
         self._set_problem(None)
 
     async def _follow(self) -> None:
@@ -86,11 +74,12 @@ class Monitor:
                 await self._wait_for_next_check()
                 if reporter.done():
                     reporter.result()
+                self._require_awake()
                 try:
                     await self._check_health()
                     silent_checks = 0
                 except ProbeError as error:
-                    silent_checks += 1
+                    silent_checks += not isinstance(error, OwnLimitError)
                     if isinstance(error, UnusableError) or silent_checks >= SILENT_CHECKS:
                         raise
                     continue
@@ -120,9 +109,15 @@ class Monitor:
             elif error.status != 429:
                 raise
 
+    def _require_awake(self) -> None:
+        if self._worker.dialect.is_asleep:
+            raise UnusableError("it is asleep")
+
     async def _list_models(self) -> list[ListedModel]:
         listed = (await self._probe.json(MODELS_PATH, ModelList)).data
         if not listed:
+            self._listed = []
+            self._tell_info()
             raise UnusableError(f"{MODELS_PATH} lists no model")
         return listed[:MAX_MODELS]
 
@@ -151,6 +146,8 @@ class Monitor:
         try:
             report = await worker.dialect.load(self._probe)
             self._load_failing = False
+            if worker.dialect.is_asleep:
+                self.suspected.set()
         except ProbeError as error:
             report = None
             if isinstance(error, UnusableError) and not error.status:
@@ -163,17 +160,8 @@ class Monitor:
 
     def _tell_info(self) -> None:
         worker, dialect = self._worker, self._worker.dialect
-        contexts = {
-            model.id: model.max_model_len or dialect.context_tokens(model.id) for model in self._listed
-        }
-        cards = {
-            model.id: ModelCard(
-                model.id, contexts[model.id] or contexts.get(model.parent or ""), model.parent
-            )
-            for model in self._listed
-        }
         info = EngineInfo(
-            models=tuple(cards.values()),
+            models=cards_of(self._listed, dialect),
             max_sequences=worker.listing.config.max_num_seqs or dialect.max_sequences,
             kv_capacity_tokens=dialect.kv_capacity_tokens,
             own_prefill_count=not dialect.reports_pending_prefill,
@@ -187,6 +175,8 @@ class Monitor:
             names = [card.name for card in engine.info.models[:8]]
             log.info("%s is up: %s, serving %s", worker.url, worker.dialect.name, names)
             self._warn_of_wrong_role()
+            if (warning := worker.dialect.warning()) is not None:
+                log.warning("%s %s", worker.url, warning)
         elif problem != worker.problem and (engine.healthy or not engine.supervised):
             log.warning("%s gets no requests: %s", worker.url, problem)
         worker.problem = problem

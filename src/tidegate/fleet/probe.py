@@ -10,7 +10,8 @@ import msgspec
 TIMEOUT_S = 4.0
 MAX_ANSWER_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 3.0  # engines close an idle connection after 5 s
-_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+OWN_LIMITS = (errno.EMFILE, errno.ENFILE)
+MISSING_ROUTE_STATUSES = (404, 405, 501)
 Shape = TypeVar("Shape")
 
 
@@ -30,11 +31,15 @@ class ProbeError(Exception):
 
     @property
     def route_is_missing(self) -> bool:
-        return self.status in (404, 405, 501)
+        return self.status in MISSING_ROUTE_STATUSES
 
 
 class UnusableError(ProbeError):
     """A request sent now would fail too."""
+
+
+class OwnLimitError(ProbeError):
+    """We could not ask, which says nothing of the engine."""
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -77,7 +82,7 @@ class Probe:
             raise UnusableError(f"TLS failed ({error.os_error}); see --worker-ca-file") from None
         except aiohttp.ClientConnectorError as error:
             code = error.errno or 0
-            kind = ProbeError if code in _OUR_OWN_LIMITS else UnusableError
+            kind = OwnLimitError if code in (*OWN_LIMITS, errno.ENOBUFS) else UnusableError
             raise kind(f"cannot connect ({os.strerror(code) if code > 0 else error.strerror})") from None
         except TimeoutError:
             raise ProbeError(f"GET {path} gave no answer in {TIMEOUT_S:g} s") from None

@@ -23,21 +23,22 @@ from tidegate.gateway.endpoints.models import list_models
 from tidegate.gateway.endpoints.status.census import CensusTaker
 from tidegate.gateway.endpoints.status.history import History
 from tidegate.gateway.endpoints.status.page import StatusPage
-from tidegate.gateway.endpoints.table import Router, admin_routes, public_routes
+from tidegate.gateway.endpoints.table import Router, admin_routes, list_routes, public_routes
 from tidegate.gateway.http.client_connection import ClientConnection, HttpServer
 from tidegate.gateway.http.engine_connection import EngineConnections
 from tidegate.gateway.http.limits import ByteBudget, InputLimits
 from tidegate.gateway.http.run_queue import LARGE_STEPS_PER_TURN, RunQueue
 from tidegate.gateway.http.tasks import Tasks
+from tidegate.gateway.intake.catalog import Catalog
+from tidegate.gateway.intake.intake import Intake
+from tidegate.gateway.intake.offload import Offload
+from tidegate.gateway.intake.unpacking import Unpacker
 from tidegate.gateway.observe.counters import Counters
 from tidegate.gateway.relay.attempt import Engines
-from tidegate.gateway.relay.catalog import Catalog
 from tidegate.gateway.relay.exchange import Relay
-from tidegate.gateway.relay.intake import Intake
 from tidegate.gateway.relay.keys import Keyring
-from tidegate.gateway.relay.offload import Offload
 from tidegate.gateway.relay.refusals import refusal_error
-from tidegate.gateway.relay.response_owners import ResponseOwners
+from tidegate.gateway.relay.stored_responses import StoredResponses
 from tidegate.gateway.reload import Reloader
 from tidegate.wire.errors import ApiError
 
@@ -63,16 +64,21 @@ class Gateway:
         self.reloader = Reloader(config, load_config, self._adopt, offload, health)
         self.rounds: Rounds | None = None  # with a shared store
 
-        workers, owners = registry.workers, ResponseOwners()
+        workers, directory = registry.workers, core.directory
+        stored = StoredResponses(workers)
         budget = ByteBudget(config.intake_bytes, _no_room(config))
-        tasks, catalog = Tasks(budget), Catalog(core.directory.models, lambda: registry.all_known)
+        tasks, catalog = (
+            Tasks(budget),
+            Catalog(directory.models, directory.aliases, lambda: registry.all_known),
+        )
         self.engine_connections = EngineConnections(loop, run_queue)
         engines = Engines(workers, self.engine_connections, registry.suspect, config.connect_timeout_secs)
         self._relay = Relay(
-            driver, engines, owners, counters, run_queue.add, config.refusal_status, config.keep_alive_secs
+            driver, engines, stored, counters, run_queue.add, config.refusal_status, config.keep_alive_secs
         )
         self._intake = Intake(config, self._relay, catalog, workers, rationed, tasks, offload)
-        self._direct = Direct(config, workers, catalog, owners, offload)
+        self._direct = Direct(config, workers, catalog, stored, offload)
+        self._unpacker = Unpacker(offload, tasks, config.max_body_bytes)
 
         history, census = History(core, counters), CensusTaker(core)
         self._status = StatusPage(config, core, workers, counters, history, census, keyring, health)
@@ -81,7 +87,8 @@ class Gateway:
             keyring=keyring,
             intake=self._intake,
             direct=self._direct,
-            models=partial(list_models, catalog, health.started_at),
+            unpacker=self._unpacker,
+            lists=list_routes(partial(list_models, catalog, health.started_at), workers, self._direct),
             status_page=self._status.page,
             public=public_routes(health, metrics),
             admin=admin_routes(Admin(registry, core, self.reloader.reload), self._status),
@@ -118,6 +125,7 @@ class Gateway:
         self._relay.keep_alive_s = config.keep_alive_secs
         self._relay.engines.connect_timeout_s = config.connect_timeout_secs
         self.server.limits = _input_limits(config)
+        self._unpacker.max_body_bytes = config.max_body_bytes
         self.server.budget.configure(config.intake_bytes, _no_room(config))
         if self.rounds is not None:
             self.rounds.configure(config)
@@ -133,6 +141,7 @@ class Gateway:
             for connection in [each for each in connections if each.deadline_s < now]:
                 if connection.deadline_s < now:  # handling an earlier one may have given it a new request
                     connection.on_deadline()
+        self.engine_connections.open_files.check(now)
         self._counters.flush(now)
 
 

@@ -9,7 +9,7 @@ import asyncio
 import ctypes
 import gc
 
-from tidegate.gateway.relay.offload import LARGE_BODY_BYTES
+from tidegate.gateway.intake.offload import LARGE_BODY_BYTES
 
 YOUNG_OBJECTS = 20_000  # a request leaves no cycles, so collections find little and can be rare
 OWN_PAGES_BYTES = 4 * LARGE_BODY_BYTES  # the most that a prompt decoded here takes, at four bytes a character

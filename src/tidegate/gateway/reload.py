@@ -10,8 +10,8 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.options import ModelOptions, ServerOptions
 from tidegate.config.serve import ServeConfig
 from tidegate.gateway.endpoints.health import Health
-from tidegate.gateway.relay.offload import Offload
-from tidegate.wire.token_counts import check_tokenizer
+from tidegate.gateway.intake.offload import Offload
+from tidegate.wire.requests.token_counts import check_tokenizer
 
 log = logging.getLogger("tidegate")
 NEED_RESTART = (

@@ -18,6 +18,7 @@ from tidegate.gateway.memory import manage_memory
 from tidegate.gateway.relay.refusals import refusal_error
 from tidegate.gateway.reload import check_tokenizers
 from tidegate.gateway.supervisor import CANNOT_START, supervise
+from tidegate.logs import announce, logging_to_stderr
 from tidegate.wire.ready import ready_line
 
 log = logging.getLogger("tidegate")
@@ -28,9 +29,8 @@ LAST_WORDS_S = 1.0
 
 def run(load_config: Callable[[], ServeConfig]) -> int:
     config = load_config()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log.setLevel(config.log_level.upper())
-    return uvloop.run(_serve(config, load_config))
+    with logging_to_stderr(config.log_level):
+        return uvloop.run(_serve(config, load_config))
 
 
 async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) -> int:
@@ -91,7 +91,7 @@ async def _listen(gateway: Gateway, config: ServeConfig) -> str:
 async def _announce(gateway: Gateway, base_url: str) -> None:
     while not gateway.health.is_ready():
         await asyncio.sleep(POLL_S)
-    print(ready_line(base_url, next(iter(gateway.core.directory.models))), flush=True)
+    announce(ready_line(base_url, next(iter(gateway.core.directory.models))))
 
 
 async def _drain(gateway: Gateway, hurry: asyncio.Event) -> None:

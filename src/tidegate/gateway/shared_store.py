@@ -74,7 +74,12 @@ class Store:
         """The others' posts, and whether an earlier one of ours was still there."""
         arguments = post.replica, post.serial, msgspec.msgpack.encode(post), round(POST_LIFE_S * 1000)
         async with asyncio.timeout(TIMEOUT_S):
-            last_serial, posts = await self._swap([POSTS_KEY], arguments)
+            try:
+                last_serial, posts = await self._swap([POSTS_KEY], arguments)
+            except RedisError:
+                # After a failover this connection leads to a replica, and a new one to the new primary.
+                await self._redis.connection_pool.disconnect()
+                raise
         return [_decode(each) for each in posts], last_serial > 0
 
     async def leave(self, replica: str) -> None:

@@ -11,6 +11,7 @@ from msgspec import structs
 from scipy.optimize import least_squares
 
 from tidegate.config.errors import ConfigError
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.targets import GRACE_TOKENS
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import ModelledEngine
@@ -132,7 +133,7 @@ class _Stopwatch:
             "A request is too large for this engine. Check its KV tokens, length and sequences."
         )
 
-    def on_error(self, busy: bool) -> None:
+    def on_error(self, blame: Blame) -> None:
         raise AssertionError("an engine without faults gives no error")
 
 

@@ -12,6 +12,7 @@ from tidegate.core.decisions import Refuse, Start
 from tidegate.core.engines.state import EngineState, Flight
 from tidegate.core.types.outcomes import Outcome, Usage
 from tidegate.core.types.request import Arrival, Size
+from tidegate.core.types.setbacks import Blame
 from tidegate.driver import Driver
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import Job, ModelledEngine
@@ -66,13 +67,7 @@ class Call:
         if not self.row.stream:
             self._sent_s = flight.started_s - self.row.arrival_s
 
-    def end(
-        self,
-        outcome: Outcome,
-        reason: str | None = None,
-        usage: Usage | None = None,
-        culprit: Flight | None = None,
-    ) -> None:
+    def end(self, outcome: Outcome, reason: str | None = None, usage: Usage | None = None) -> None:
         if self._has_ended:
             return
         self._has_ended = True
@@ -82,7 +77,7 @@ class Call:
         world, row = self.world, self.row
         if outcome is Outcome.COMPLETED and isinstance(row, TurnRow) and row.tool_call:
             world.driver.tell(world.driver.core.on_tool_call, self._ticket)
-        receipt = world.driver.finish(self._ticket, outcome, usage, culprit)
+        receipt = world.driver.finish(self._ticket, outcome, usage)
         tokens, first_s, end_s = receipt.output_tokens, receipt.first_token_s, receipt.end_s
         in_time = outcome is Outcome.COMPLETED and is_in_time(
             row, world.scenario.config, tokens, first_s, end_s
@@ -142,21 +137,20 @@ class SimulatedAttempt:
     def on_invalid(self) -> None:
         self._call.end(Outcome.INVALID, "too_long")
 
-    def on_error(self, busy: bool) -> None:
+    def on_error(self, blame: Blame) -> None:
         if self._timeout_s < math.inf:  # or it was closed before the error came
-            self._retry_or_fail(busy, "engine_error")
+            self._retry_or_fail(blame, "engine_error")
 
-    def _retry_or_fail(self, busy: bool, reason: str) -> None:
+    def _retry_or_fail(self, blame: Blame, reason: str) -> None:
         self.close()
-        core = self._driver.core
-        if core.may_retry(self._flight, busy):
-            self._driver.tell(core.retry, self._flight, busy)
+        if self._driver.fail(self._flight, blame):
+            self._driver.tell(self._driver.core.retry, self._flight.ticket)
         else:
-            self._call.end(Outcome.FAILED, reason, culprit=self._flight)
+            self._call.end(Outcome.FAILED, reason)
 
     def _watch(self) -> None:
         now = self._clock.now
         if now >= self._timeout_s:
-            self._retry_or_fail(False, "engine_timeout")
+            self._retry_or_fail(Blame.BROKEN_ENGINE, "engine_timeout")
         elif self._timeout_s < math.inf:
             self._clock.at(min(self._timeout_s, now + self._start.timeouts.idle_s), self._watch)

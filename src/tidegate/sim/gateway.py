@@ -18,6 +18,7 @@ from tidegate.sim.call import Call, Record, Surroundings
 from tidegate.sim.clock import Clock
 from tidegate.sim.engine import ModelledEngine
 from tidegate.sim.faults import FaultKind
+from tidegate.sim.profile import Profile
 from tidegate.sim.results import row_terms
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.sticky import StickyRouter
@@ -44,15 +45,17 @@ class SimulatedGateway:
         Call(self._surroundings, row, self._describe(row), record)
 
     def _add_engines(self, models: list[str]) -> None:
+        for name, role, service, profile in self.scenario.engine_specs(self.core.settings):
+            self._add_engine(EngineState(name, role, service), profile, models)
+
+    def _add_engine(self, engine: EngineState, profile: Profile, models: list[str]) -> None:
         config, core, tell = self.scenario.config, self.core, self._driver.tell
-        for name, role, service, profile in self.scenario.engine_specs(core.settings):
-            engine = EngineState(name, role, service)
-            modelled = self.engines[engine] = ModelledEngine(profile, config.scheduling_policy, self.clock)
-            tell(core.add_engine, engine)
-            tell(core.on_info, engine, modelled.info(models))
-            tell(core.on_health, engine, True)
-            tell(core.on_report, engine, modelled.report(), 0.0)
-            self.clock.at(self._rng.random() * config.probe_interval_secs, partial(self._probe, engine))
+        modelled = self.engines[engine] = ModelledEngine(profile, config.scheduling_policy, self.clock)
+        tell(core.add_engine, engine)
+        tell(core.on_info, engine, modelled.info(models))
+        tell(core.on_health, engine, True)
+        tell(core.on_report, engine, modelled.report(), self.clock.now)
+        self.clock.after(self._rng.random() * config.probe_interval_secs, partial(self._probe, engine))
 
     def _plan_faults(self) -> None:
         engines = list(self.engines.values())

@@ -1,17 +1,28 @@
-"""What an engine's answer, or one event of it, says besides its text: usage, an id, or an error."""
+"""What an engine's answer, or one event of it, says besides its text: usage, an id, an error or an abort."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct
 
 from tidegate.core.types.outcomes import Usage
+from tidegate.wire import lax_json
 
 Tokens = Annotated[int, Meta(ge=0, le=2**40)]
 MAX_MESSAGE_LENGTH = 4096
-_STATUS_BY_TYPE = {"overloaded_error": 503, "unavailable_error": 503, "invalid_request_error": 400}
+_STATUS_BY_TYPE = {
+    "overloaded_error": 503,
+    "unavailable_error": 503,
+    "rate_limit_error": 429,
+    "invalid_request_error": 400,
+}
+# Quotes within an answer's text are escaped, so no text can match these.
+_has_aborted_choice = re.compile(rb'"finish_reason":\s*"abort"').search
+_lacks_stop_reason = re.compile(rb'"stop_reason":\s*null').search
 
 
 class _Details(Struct, gc=False):
@@ -25,7 +36,29 @@ class _Usage(Struct, gc=False):
     input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
     input_tokens_details: _Details | None = None
-    cache_read_input_tokens: Tokens | None = None  # Anthropic's are not part of `input_tokens`
+    # Anthropic's two are not part of `input_tokens`.
+    cache_read_input_tokens: Tokens | None = None
+    cache_creation_input_tokens: Tokens | None = None
+
+
+class _FinishReason(Struct, gc=False):
+    type: Any = None
+    status_code: Any = None
+    message: Any = None
+
+
+class _MetaInfo(Struct, gc=False):
+    """Of SGLang's own routes."""
+
+    prompt_tokens: Tokens | None = None
+    completion_tokens: Tokens | None = None
+    cached_tokens: Tokens | None = None
+    finish_reason: _FinishReason | str | None = None
+
+    @property
+    def abort(self) -> _FinishReason | None:
+        reason = self.finish_reason
+        return reason if isinstance(reason, _FinishReason) and reason.type == "abort" else None
 
 
 class Answer(Struct, gc=False):
@@ -34,13 +67,20 @@ class Answer(Struct, gc=False):
     object: Any = None
     code: Any = None
     error: Any = None
+    status: Any = None
+    stop_reason: Any = UNSET
+    index: Any = None
     usage: _Usage | None = None
+    meta_info: _MetaInfo | None = None
     choices: Raw = Raw()
+    delta: Raw = Raw()
     kv_transfer_params: Raw = Raw()
     response: Answer | str | None = None  # inside a Responses event; Ollama's is text
     message: Answer | str | None = None  # inside Anthropic's opening event; SGLang's is an error's text
-    prompt_eval_count: Tokens | None = None
+    prompt_eval_count: Tokens | None = None  # Ollama's two
     eval_count: Tokens | None = None
+    tokens_evaluated: Tokens | None = None  # llama-server's two
+    tokens_predicted: Tokens | None = None
 
     @property
     def inner(self) -> Answer:
@@ -49,50 +89,105 @@ class Answer(Struct, gc=False):
 
     def error_status(self) -> int | None:
         """The status that this error should have had, if it is one. Engines send some behind a 200."""
+        if self.meta_info is not None and (abort := self.meta_info.abort) is not None:
+            return _error_code(abort.status_code)
         error = self.inner.error if self.response or self.message else self.error
         if not error and self.object != "error" and self.type != "error":
             return None
         code, kind = (error.get("code"), error.get("type")) if isinstance(error, dict) else (self.code, None)
-        if isinstance(code, str) and code.isdecimal() and len(code) == 3:
-            code = int(code)
-        return code if isinstance(code, int) and 400 <= code < 600 else _STATUS_BY_TYPE.get(str(kind), 502)
+        return _error_code(code) or _STATUS_BY_TYPE.get(str(kind), 502)
+
+    def is_aborted(self) -> bool:
+        """The engine gave the request up, as one that is stopping does, and said so behind a 200."""
+        if self.choices:
+            return _has_aborted_choice(self.choices) is not None
+        if self.meta_info is not None:
+            return self.meta_info.abort is not None
+        if self.type == "message_delta":
+            return _lacks_stop_reason(self.delta) is not None
+        if self.type == "message":  # vLLM, whose ids begin so, leaves out what is null
+            return self.stop_reason is None or (
+                self.stop_reason is UNSET and str(self.id).startswith("chatcmpl")
+            )
+        return bool(self.inner.status == "cancelled")
 
     def token_usage(self, earlier: Usage | None = None) -> Usage | None:
         """Anthropic's streams give the prompt's tokens first, and the answer's last."""
         usage = self.usage or self.inner.usage
         if usage is None:
-            return (
-                earlier
-                if self.prompt_eval_count is None
-                else Usage(self.prompt_eval_count, self.eval_count or 0)
-            )
+            return self._native_usage() or earlier
         output_tokens = usage.completion_tokens or usage.output_tokens or 0
-        prompt_tokens = usage.prompt_tokens or (usage.input_tokens or 0) + (
-            usage.cache_read_input_tokens or 0
+        prompt_tokens = usage.prompt_tokens or (
+            (usage.input_tokens or 0)
+            + (usage.cache_read_input_tokens or 0)
+            + (usage.cache_creation_input_tokens or 0)
         )
         if not prompt_tokens:
             return earlier and Usage(earlier.prompt_tokens, output_tokens, earlier.cached_tokens)
         details = usage.prompt_tokens_details or usage.input_tokens_details
-        return Usage(
-            prompt_tokens, output_tokens, details.cached_tokens if details else usage.cache_read_input_tokens
-        )
+        cached_tokens = details.cached_tokens if details else usage.cache_read_input_tokens
+        if earlier is not None and prompt_tokens < earlier.prompt_tokens:  # it repeats only the uncached part
+            return Usage(earlier.prompt_tokens, output_tokens, earlier.cached_tokens)
+        return Usage(prompt_tokens, output_tokens, cached_tokens)
+
+    def _native_usage(self) -> Usage | None:
+        if (meta := self.meta_info) is not None and meta.prompt_tokens is not None:
+            return Usage(meta.prompt_tokens, meta.completion_tokens or 0, meta.cached_tokens)
+        if self.tokens_predicted is not None:
+            return Usage(self.tokens_evaluated or 0, self.tokens_predicted)
+        return None if self.prompt_eval_count is None else Usage(self.prompt_eval_count, self.eval_count or 0)
 
 
-_decode = msgspec.json.Decoder(Answer).decode
+_decode = msgspec.json.Decoder(Answer | list[Answer]).decode
 _OPAQUE = Answer()
+
+
+def read_answers(data: bytes) -> list[Answer]:
+    """Engines' own routes may give a list. What cannot be read says nothing, and is relayed all the same."""
+    try:
+        answers: Answer | list[Answer] = lax_json.decode(_decode, data)
+    except (ValueError, RecursionError):
+        return [_OPAQUE]
+    return (answers or [_OPAQUE]) if isinstance(answers, list) else [answers]
+
+
+def read_answer(data: bytes) -> Answer:
+    return read_answers(data)[0]
+
+
+def first_id(beginning: bytes) -> str | None:
+    """Of an answer that is too long to read."""
+    return _first_value(b"id", beginning)
+
+
+def previous_id_in(stored: bytes) -> str | None:
+    """Of a stored response, whole or as events."""
+    return _first_value(b"previous_response_id", stored)
+
+
+def total_usage(usages: Collection[Usage], samples: int) -> Usage | None:
+    """Of an answer whose sequences each report their own. A prompt counts once for all its samples."""
+    if len(usages) <= 1:
+        return next(iter(usages), None)
+    prompt_tokens = sum(usage.prompt_tokens for usage in usages) // min(samples, len(usages))
+    return Usage(prompt_tokens, sum(usage.output_tokens for usage in usages))
 
 
 def error_message(body: bytes) -> str:
     """An error's words, wherever its engine puts them."""
     answer = read_answer(body)
-    error = answer.inner.error or answer.message
+    abort = answer.meta_info.abort if answer.meta_info else None
+    error = abort.message if abort else answer.inner.error or answer.message
     words = error.get("message") if isinstance(error, dict) else error
     return (words if isinstance(words, str) else body.decode(errors="replace"))[:MAX_MESSAGE_LENGTH]
 
 
-def read_answer(data: bytes) -> Answer:
-    """What cannot be read says nothing, and is relayed all the same."""
-    try:
-        return _decode(data)
-    except (ValueError, RecursionError):
-        return _OPAQUE
+def _first_value(name: bytes, data: bytes) -> str | None:
+    match = re.search(rb'"%b":\s*"([\w-]+)"' % name, data)
+    return match[1].decode() if match else None
+
+
+def _error_code(code: object) -> int | None:
+    if isinstance(code, str) and code.isdecimal() and len(code) == 3:
+        code = int(code)
+    return code if isinstance(code, int) and 400 <= code < 600 else None

@@ -65,6 +65,8 @@ class Api:
     streams_by_default: bool = False
     has_stream_options: bool = False
     stores_answers: bool = False
+    takes_priority: bool = True  # in its body
+    sampling_field: str = ""  # where it keeps `n` and the limit on its answer, if not at the top
     has_token: Callable[[Event], bool] = bool
     token_marker: bytes = b"data:"  # stands once in every event that carries a token
     usage_marker: bytes = b'_tokens"'  # stands in every event that reports usage
@@ -94,6 +96,7 @@ RESPONSES = Api(
 MESSAGES = Api(
     ("tools", "system", "messages"),
     needs_messages=True,
+    takes_priority=False,
     has_token=_message_has_token,
     token_marker=b'"content_block_delta"',
     end_markers=(b"message_stop",),
@@ -101,14 +104,29 @@ MESSAGES = Api(
     error_body=ApiError.anthropic_body,
     error_event=_message_event,
 )
-POOLING = Api(
-    ("input", "messages", "text", "content", "query", "documents"), generates=False, prompt_lists=True
+CHAT_BATCH = Api(("messages",), needs_messages=True, prompt_lists=True)
+SAGEMAKER = replace(
+    COMPLETIONS, prompt_fields=("tools", "messages", "prompt", "input"), has_stream_options=False
 )
-NATIVE = Api(("prompt", "text", "input_ids", "token_ids", "input_prefix", "input_suffix"), prompt_lists=True)
+POOLING = Api(
+    (
+        *("input", "messages", "prompt", "text", "texts", "content"),
+        *("query", "text_1", "text_2", "documents", "items"),
+    ),
+    generates=False,
+    prompt_lists=True,
+)
+NATIVE = Api(
+    ("prompt", "text", "input_ids", "token_ids", "input_prefix", "input_suffix"),
+    prompt_lists=True,
+    sampling_field="sampling_params",
+    usage_marker=b"tokens",
+)
 AUDIO = Api((), is_json=False)
 OLLAMA = Api(
     ("tools", "system", "messages", "prompt"),
     streams_by_default=True,
+    sampling_field="options",
     token_marker=b"\n",
     usage_marker=b'_count"',
     end_markers=(b'"done":true', b'"done": true'),
@@ -117,22 +135,30 @@ OLLAMA = Api(
 )
 
 QUEUED: dict[bytes, Api] = {
-    b"/v1/chat/completions": CHAT,
+    **dict.fromkeys(b"/v1/chat/completions /chat/completions".split(), CHAT),
+    b"/v1/chat/completions/batch": CHAT_BATCH,
     b"/v1/completions": COMPLETIONS,
-    b"/v1/responses": RESPONSES,
+    **dict.fromkeys(b"/v1/responses /responses".split(), RESPONSES),
     b"/v1/messages": MESSAGES,
-    **dict.fromkeys(b"/v1/embeddings /embedding /encode /pooling".split(), POOLING),
-    **dict.fromkeys(b"/classify /v1/classify /v1/score /v1/rerank /v2/rerank".split(), POOLING),
-    **dict.fromkeys(b"/generate /inference/v1/generate /completion /infill".split(), NATIVE),
-    **dict.fromkeys(b"/v1/audio/transcriptions /v1/audio/translations".split(), AUDIO),
+    b"/invocations": SAGEMAKER,
+    **dict.fromkeys(b"/v1/embeddings /embeddings /embedding /v2/embed /encode /pooling".split(), POOLING),
+    **dict.fromkeys(b"/classify /v1/classify /score /v1/score /generative_scoring".split(), POOLING),
+    **dict.fromkeys(b"/rerank /v1/rerank /v2/rerank /reranking /v1/reranking".split(), POOLING),
+    **dict.fromkeys(b"/generate /inference/v1/generate /completion /completions /infill".split(), NATIVE),
+    **dict.fromkeys(b"/v1/audio/transcriptions /audio/transcriptions /v1/audio/translations".split(), AUDIO),
     **dict.fromkeys(b"/api/chat /api/generate".split(), OLLAMA),
-    b"/api/embed": replace(POOLING, error_body=_ollama_body),
+    **dict.fromkeys(b"/api/embed /api/embeddings".split(), replace(POOLING, error_body=_ollama_body)),
 }
 
 # These use no batch slot, so they skip the queue.
+_COUNTING = b"""
+    /tokenize /v1/tokenize /detokenize /v1/detokenize /apply-template
+    /v1/responses/input_tokens /responses/input_tokens
+    /v1/chat/completions/input_tokens /chat/completions/input_tokens
+"""
 DIRECT: dict[tuple[bytes, bytes], Api] = {
-    **{(b"POST", path): NATIVE for path in b"/tokenize /v1/tokenize /detokenize /apply-template".split()},
+    **{(b"POST", path): NATIVE for path in _COUNTING.split()},
     (b"POST", b"/v1/messages/count_tokens"): MESSAGES,
     (b"POST", b"/api/show"): OLLAMA,
-    (b"GET", b"/api/tags"): OLLAMA,
+    (b"GET", b"/api/version"): OLLAMA,
 }

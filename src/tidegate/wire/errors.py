@@ -1,6 +1,7 @@
 """Errors, in the shape that each API's clients expect."""
 
 import math
+import re
 from typing import Any
 
 import msgspec
@@ -69,3 +70,12 @@ class ApiError(Exception):
         if self.reason:
             error["reason"] = self.reason
         return msgspec.json.encode({**envelope, "error": error})
+
+
+def invalid_json(error: Exception) -> ApiError:
+    if isinstance(error, RecursionError):
+        return ApiError(400, "The body's JSON is nested too deeply.")
+    if isinstance(error, msgspec.ValidationError):
+        field = re.search(r"`\$\.(\w+)", str(error))
+        return ApiError(400, f"Invalid body: {error}.", field[1] if field else None)
+    return ApiError(400, f"The body is not valid JSON: {error}.")

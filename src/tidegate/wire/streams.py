@@ -7,15 +7,23 @@ events are counted and searched, not parsed.
 import re
 
 import msgspec
+from msgspec import Raw
 
 from tidegate.core.types.outcomes import Usage
-from tidegate.wire.answers import read_answer
+from tidegate.wire.answers import Answer, read_answer, total_usage
 from tidegate.wire.apis import Api
+from tidegate.wire.edits import Changes, edit
+from tidegate.wire.errors import ApiError
 
 MAX_EVENT_BYTES = 16 * 2**20
+MAX_SEQUENCES = 2**16
 _EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
 _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 _LAST_CHOICE = (b'"finish_reason":"', b'"finish_reason": "')
+_NULL = Raw(b"null")
+_find_finish = re.compile(rb'_reason": ?"').search
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+is_ping = re.compile(rb'(?:(?::.*|event: ?ping|data: ?\{"type": ?"ping"\})?\r?\n)++').fullmatch
 
 
 class EventTooLarge(Exception):
@@ -28,35 +36,44 @@ class EventStream:
     __slots__ = (
         "_api",
         "_end",
+        "_finish",
         "_has_totals",
         "_hides_usage",
         "_last",
         "_partial",
+        "_samples",
         "_tool_marker",
+        "_usages",
         "answer_id",
         "calls_tool",
         "error",
         "has_data",
+        "is_aborted",
         "started",
         "tokens",
-        "usage",
     )
 
-    def __init__(self, api: Api, json_lines: bool, hides_usage: bool) -> None:
-        self._api = api
+    def __init__(self, api: Api, json_lines: bool, hides_usage: bool, samples: int = 1) -> None:
+        self._api, self._samples = api, samples
         self._end = b"\n" if json_lines else b"\n\n"
         self._hides_usage = hides_usage  # we asked for it, and the client did not
         self._tool_marker = api.tool_calls.marker
         self._partial = bytearray()
         self._last = b""
+        self._finish = b""  # a choice's last event, held for what the hidden usage event may add to it
+        self._usages: dict[int, Usage] = {}  # by sequence, where each reports its own
         self._has_totals = False  # the usage that follows the last choice has come
-        self.has_data = False  # more than comments has come
+        self.has_data = False  # more than pings and `[DONE]` has come
+        self.is_aborted = False
         self.started = False  # the first token has come
         self.calls_tool = False
         self.tokens = 0  # in the events that `feed` last returned
-        self.usage: Usage | None = None
         self.error: tuple[int, bytes] | None = None  # its status and JSON
         self.answer_id: str | None = None
+
+    @property
+    def usage(self) -> Usage | None:
+        return total_usage(self._usages.values(), self._samples)
 
     @property
     def has_ended(self) -> bool:
@@ -75,7 +92,12 @@ class EventStream:
         """Return the events that these bytes complete."""
         if self._partial or not data.endswith(self._end):
             data = self._whole_events(data)
-        if self.started and data.find(b'"error"') < 0 and data.find(self._api.usage_marker) < 0:
+        if (
+            self.started
+            and data.find(b'"error"') < 0
+            and data.find(self._api.usage_marker) < 0
+            and not (_find_finish(data) or self._finish)
+        ):
             self.tokens = data.count(self._api.token_marker)
         else:
             data = self._read(data)
@@ -90,7 +112,10 @@ class EventStream:
         rest = bytes(self._partial).rstrip()
         self._partial.clear()
         self.tokens = 0
-        return self.feed(rest + self._end) if rest.endswith((b"}", b"[DONE]")) else b""
+        events = self.feed(rest + self._end) if rest.endswith((b"}", b"[DONE]")) else b""
+        if finish := self._take_finish():
+            self._last = finish
+        return events + finish
 
     def _whole_events(self, data: bytes) -> bytes:
         partial = self._partial
@@ -109,29 +134,70 @@ class EventStream:
         kept, self.tokens = [], 0
         for event in data.splitlines(keepends=True) if json_lines else _EVENT.findall(data):
             payload = (event if json_lines else b"\n".join(_DATA_LINE.findall(event))).strip()
-            if not payload or self._read_event(event, payload):
-                kept.append(event)
+            kept.append(self._read_event(event, payload) if payload else self._take_finish() + event)
+            if self.is_aborted:  # what follows would tell the client that all went well
+                break
         return b"".join(kept)
 
-    def _read_event(self, event: bytes, payload: bytes) -> bool:
-        """Whether the client is to see it."""
-        self.has_data = True
+    def _read_event(self, event: bytes, payload: bytes) -> bytes:
+        """What the client is to see now."""
+        if payload == b"[DONE]":
+            return self._take_finish() + event
+        self.has_data = self.has_data or not is_ping(event)
         answer = read_answer(payload)
         if (status := answer.error_status()) is not None:
             self.error = self.error or (status, payload)
-            return True
-        self.usage = answer.token_usage(self.usage)
+            return self._take_finish() + event
+        self._note_usage(answer)
         if answer.usage is not None and bytes(answer.choices) == b"[]":
             self._has_totals = self.started
-            return not self._hides_usage
+            return _with_extras(self._take_finish(), payload) if self._hides_usage else event
+        self.is_aborted = answer.is_aborted()
         if self.answer_id is None and isinstance(answer.inner.id, str):
             self.answer_id = answer.inner.id
-        self.started = self.started or self._has_token(payload)
+        self.started = self.started or (not self.is_aborted and self._has_token(payload))
         self.tokens += self.started and self._api.token_marker in event
-        return True
+        if self._hides_usage and answer.usage is not None and answer.usage.prompt_tokens == 0:
+            event = _edited(event, {"usage": None})  # once asked, Ollama puts zeros on each event
+        earlier = self._take_finish()
+        if self._hides_usage and not self.is_aborted and _find_finish(payload):
+            self._finish = event
+            return earlier
+        return earlier + event
+
+    def _note_usage(self, answer: Answer) -> None:
+        index = answer.index if type(answer.index) is int and answer.usage is None else 0
+        if 0 <= index < MAX_SEQUENCES and (usage := answer.token_usage(self._usages.get(index))) is not None:
+            self._usages[index] = usage
+
+    def _take_finish(self) -> bytes:
+        finish, self._finish = self._finish, b""
+        return finish
 
     def _has_token(self, payload: bytes) -> bool:
         try:
             return self._api.has_token(msgspec.json.decode(payload))
         except (ValueError, RecursionError, AttributeError, TypeError):
-            return payload != b"[DONE]"  # output in a form that we do not know
+            return True  # output in a form that we do not know
+
+
+def _with_extras(finish: bytes, usage_payload: bytes) -> bytes:
+    """Engines put some fields on their last event, such as `timings`. Unasked for usage, that is `finish`."""
+    try:
+        own, offered = _decode_fields(finish[finish.index(b"{") :]), _decode_fields(usage_payload)
+    except (ValueError, RecursionError):
+        return finish
+    extras: Changes = {
+        name: bytes(value)
+        for name, value in offered.items()
+        if name != "usage" and own.get(name, _NULL) == _NULL and value != _NULL
+    }
+    return _edited(finish, extras) if extras else finish
+
+
+def _edited(event: bytes, changes: Changes) -> bytes:
+    opening, brace, rest = event.partition(b"{")
+    try:
+        return b"".join((opening, *edit(brace + rest, changes), b"\n\n"))
+    except ApiError:  # its data has several lines
+        return event

@@ -5,11 +5,12 @@ from random import Random
 import pytest
 
 from tests.core.pacing.lessons import STEP_S, TARGETS, start_stream, teach
-from tests.core.world import World, engine_of
+from tests.core.world import World, engine_of, slots
 from tidegate.core import tuning
 from tidegate.core.placement.holds import Hold
 from tidegate.core.types.outcomes import Outcome
 from tidegate.core.types.reports import ModelCard
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import RUNNING
 
 
@@ -217,19 +218,20 @@ def test_one_engine_makes_room_for_a_large_prompt_while_the_others_serve():
 def test_an_engine_that_has_just_refused_a_request_gets_a_pause():
     world = World()
     request = world.send()
-    assert world.retry(request, busy=True)
+    assert world.fail(request, Blame.BUSY_ENGINE)
     assert world.hold(request) is Hold.BUSY
     world.advance(2.0)
     assert request.stage is RUNNING
 
 
 def test_an_engine_that_keeps_failing_is_held_by_its_breaker_until_it_has_cooled_down():
-    world = World(2, breaker_threshold=2, breaker_cool_down_s=10.0)
-    broken = world.engines[0]
+    world = World(2, **slots(2, breaker_threshold=2, breaker_cool_down_s=10.0, max_retries=0))
+    broken, full = world.engines
+    world.send(pinned_engine=full.name), world.send(pinned_engine=full.name)
     for request in [world.send(pinned_engine=broken.name) for _ in range(2)]:
-        world.finish(request, Outcome.FAILED, culprit=request.flight)
+        world.fail(request, Blame.BROKEN_ENGINE)
     world.advance(5.0)
-    waiter = world.send(pinned_engine=broken.name)
+    waiter = world.send()
     assert world.hold(waiter) is Hold.BREAKER
     world.advance(6.0)
     assert waiter.stage is RUNNING

@@ -14,6 +14,7 @@ from tidegate.core.placement.holds import Hold
 from tidegate.core.types.outcomes import Outcome, Usage
 from tidegate.core.types.reports import EngineInfo, ModelCard
 from tidegate.core.types.request import Tenant
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import RUNNING, Ticket
 
 
@@ -88,7 +89,7 @@ def test_learning_starts_afresh_only_when_the_engine_is_replaced(change, started
 def test_a_refused_attempt_is_not_remembered_as_cached():
     world = World()
     request = world.send(tokens=20_480, prefix="long")
-    world.retry(request, busy=True)
+    world.fail(request, Blame.BUSY_ENGINE)
     world.advance(2.0)
     assert request.flight.uncached_tokens == 20_480
     world.emit(request)
@@ -99,7 +100,7 @@ def test_a_refused_attempt_keeps_the_prefix_that_was_cached_before_it():
     world = World()
     world.finish(start_stream(world, tokens=5120, prefix="long"))
     request = world.send(tokens=20_480, prefix="long")
-    world.retry(request, busy=True)
+    world.fail(request, Blame.BUSY_ENGINE)
     world.advance(2.0)
     assert request.flight.uncached_tokens == 20_480 - 5120
 

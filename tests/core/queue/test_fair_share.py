@@ -102,3 +102,13 @@ def test_batch_work_has_its_own_places_and_is_never_displaced_or_timed_out():
     assert world.send().stage is WAITING
     world.advance(3600)
     assert world.serve_all()[1:] == batch
+
+
+@pytest.mark.parametrize("waiting", [16, 1024])
+def test_a_tenant_gains_nothing_by_naming_a_new_user_for_each_request(waiting):
+    world, served = World(**slots(1, waiting)), Counter()
+    many, heavy = Tenant(name="many"), Tenant(name="heavy", weight=3)
+    for number in range(400):
+        world.send(many, user=f"a{number}"), world.send(heavy), world.send(many, user=f"b{number}")
+        served[serve_one(world).tenant] += 1
+    assert served[heavy] == pytest.approx(300, abs=4)

@@ -10,6 +10,7 @@ from tidegate.core.types.order import Order
 from tidegate.core.types.outcomes import Outcome
 from tidegate.core.types.reports import ModelCard
 from tidegate.core.types.request import Tenant
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import DONE, RUNNING, WAITING
 
 
@@ -102,7 +103,7 @@ def test_a_waiter_is_answered_at_its_timeout():
 def test_a_request_that_meets_a_busy_engine_returns_to_its_place():
     world = World(**slots(1))
     first, second = world.send(), world.send()
-    assert world.retry(first, busy=True)
+    assert world.fail(first, Blame.BUSY_ENGINE)
     world.advance(2)
     assert (first.stage, second.stage) == (RUNNING, WAITING)
 
@@ -152,9 +153,7 @@ def test_whatever_happens_the_bounds_hold_and_every_request_ends_once(seed):
         elif action < 0.8 and running:
             world.emit(rng.choice(running), rng.randint(1, 5))
         elif action < 0.85 and (unstarted := [each for each in running if each.first_token_s is None]):
-            request = rng.choice(unstarted)
-            if not world.retry(request, busy=rng.random() < 0.5):
-                world.finish(request, Outcome.FAILED)
+            world.fail(rng.choice(unstarted), rng.choice(list(Blame)))
         elif action < 0.88:
             world.tell(dispatcher.on_health, rng.choice(world.engines), rng.random() < 0.7)
         elif action < 0.9:
@@ -169,3 +168,25 @@ def test_whatever_happens_the_bounds_hold_and_every_request_ends_once(seed):
     assert dispatcher.ended == Counter(request.outcome for request in sent)
     assert len(world.refused) == len(set(world.refused)) == dispatcher.ended[Outcome.REFUSED]
     assert not any(places.by_model for places in dispatcher.queue.places)
+
+
+def test_at_shutdown_waiting_batch_work_is_told_at_once_and_chats_keep_their_places():
+    world = World(**slots(1))
+    _, chat, batch = world.send(), world.send(), [world.send(batch=True) for _ in range(900)]
+    world.tell(world.dispatcher.refuse_arrivals)
+    assert {reason_of(each) for each in batch} == {"draining"} and chat.stage is WAITING
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_hints_grow_with_a_stall_so_that_three_attempts_outlast_it(seed):
+    world = World(seed=seed, **slots(1, pacing=True))
+    world.send()
+    world.advance(1.0)
+    hints_s = []
+    for _ in range(2):
+        request = world.send(ttft_target_s=2.0)
+        while request.refusal is None:
+            world.advance(0.025)
+        hints_s.append(request.refusal.retry_after_s)
+        world.advance(hints_s[-1])
+    assert hints_s[1] > 2 * hints_s[0] and world.now > 25

@@ -216,7 +216,7 @@ def test_a_parked_request_whose_client_leaves_between_a_post_and_its_answer_ends
 
     def leave_first(*answer):
         if next(answers) == answers_before:
-            core.finish(request.ticket, Outcome.CANCELLED, None, None, world.now)
+            core.finish(request.ticket, Outcome.CANCELLED, None, world.now)
         return on_posts(*answer)
 
     node.replica.on_posts = leave_first

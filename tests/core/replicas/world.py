@@ -104,7 +104,7 @@ class Node:
         world.after(lasts_s, lambda: world.count(request, -1))
         first_token_s = 0.001 + request.flight.uncached_tokens * world.token_s
         self._after(first_token_s, lambda: request.flight and core.on_tokens(request.flight, 1, world.now))
-        self._after(lasts_s, lambda: core.finish(request.ticket, Outcome.COMPLETED, None, None, world.now))
+        self._after(lasts_s, lambda: core.finish(request.ticket, Outcome.COMPLETED, None, world.now))
 
     def _post(self):
         world, post = self.world, self.replica.post(self.world.now)

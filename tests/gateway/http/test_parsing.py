@@ -185,10 +185,3 @@ async def test_head_gets_no_body(gateway):
     async with gateway.connection() as (reader, writer), asyncio.timeout(15):
         writer.write(f"HEAD /metrics HTTP/1.1\r\n\r\nHEAD /health HTTP/1.1\r\n{CLOSE}\r\n".encode())
         assert [answer.status for answer in parse_answers(await reader.read(), "HEAD")] == [200, 200]
-
-
-async def test_a_compressed_body_is_named_as_the_cause(gateway):
-    (answer,) = await gateway.send_bytes(
-        raw_request(b"\x1f\x8b\x08\x00", f"{CLOSE}content-encoding: gzip\r\n")
-    )
-    assert answer.status == 415

@@ -170,7 +170,7 @@ def test_the_gateways_own_error_ends_a_request_in_any_state(make_world, state):
         "Ours.",
     )
     assert world.outcomes() == ["failed"] and all(call.is_closed for call in world.calls)
-    assert not any(worker.engine.breaker.busy_until_s for worker in world.workers.values())
+    assert not any(worker.engine.breaker.has_doubts for worker in world.workers.values())
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
@@ -241,7 +241,9 @@ def test_nothing_is_retried_once_the_client_has_an_event(make_world, failure, fi
     call.begin().write(first_event)
     world.loop.advance(OPENING_HELD_S)
     fail(call)
-    assert call.worker.engine.breaker.busy_until_s, "the engine is blamed"
+    assert call.worker.engine.breaker.has_doubts is (failure != "error_event"), (
+        "that may be the request's fault"
+    )
     assert (client.status, client.ending, last_error(client)["code"]) == (200, "end_stream", status)
     assert (world.outcomes(), world.calls) == (["failed"], [call])
     assert world.suspected == [call.worker] * (failure == "dies")
@@ -377,7 +379,7 @@ def test_a_prefill_that_fails_after_the_first_token_breaks_the_stream_off(make_p
     decode.begin().write(TOKEN)
     prefill.answer(error(500), 500)
     assert (last_error(client)["code"], decode.is_closed, world.outcomes()) == (502, True, ["failed"])
-    assert prefill.worker.engine.breaker.busy_until_s and not decode.worker.engine.breaker.busy_until_s
+    assert prefill.worker.engine.breaker.has_doubts and not decode.worker.engine.breaker.has_doubts
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
@@ -434,4 +436,4 @@ def test_an_exception_while_an_attempt_starts_ends_the_request_with_a_500(
     assert (client.status, world.outcomes()) == (500, ["failed"])
     assert "a bug" in caplog.text and b"a bug" not in client.body
     assert all(call.is_closed for call in world.calls)
-    assert not any(worker.engine.breaker.busy_until_s for worker in world.workers.values())
+    assert not any(worker.engine.breaker.has_doubts for worker in world.workers.values())

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.messages import chat_body, parse_answers, raw_request
 from tests.support.mock_engine import MockEngine, until
-from tests.support.rig import serving
+from tests.support.rig import reported, serving
 from tests.support.stopped_clock import with_stopped_clock
 
 ROUND_ROBIN = "--policy round_robin"
@@ -124,10 +124,11 @@ async def test_attempts_share_one_budget_and_prefer_another_engine():
 
 
 async def test_a_breaker_lets_one_trial_through_and_recovers_after_a_cancelled_one():
-    engine = MockEngine()
-    async with serving(
-        engine, flags="--cb-threshold 2 --cb-cool-down-secs 0.3 --retry-max-retries 0"
-    ) as gateway:
+    engine, full = MockEngine(), MockEngine()
+    flags = f"{ROUND_ROBIN} --cb-threshold 2 --cb-cool-down-secs 0.3 --retry-max-retries 0"
+    async with serving(engine, full, flags=f"{flags} --max-running-requests 9") as gateway:
+        full.other_load["running"] = 9
+        await reported(full)
         engine.fail("server_error", times=2)
         assert [(await gateway.ask()).status for _ in range(2)] == [500, 500]
         (trial,) = await gateway.occupy(engine)

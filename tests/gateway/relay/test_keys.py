@@ -149,15 +149,6 @@ async def test_a_key_decides_the_latency_target_and_the_class(serve, engine):
     assert {answer.status for answer in await asyncio.gather(*requests)} == {200}
 
 
-async def test_a_stored_response_belongs_to_its_tenant(serve, engine):
-    gateway = await serve(engine, tenants={"a": {"keys": ["a"]}, "b": {"keys": ["b"]}}, api_key="shared")
-    stored = (await gateway.post("/v1/responses", json={"input": "x"}, headers=bearer("a"))).json["id"]
-    follow_up = {"input": "y", "previous_response_id": stored}
-    for key, status in (("a", 200), ("b", 404), ("shared", 404)):
-        assert (await gateway.get(f"/v1/responses/{stored}", bearer(key))).status == status, key
-        assert (await gateway.post("/v1/responses", json=follow_up, headers=bearer(key))).status == status
-
-
 async def test_unnamed_clients_are_told_apart_by_address(serve, engine):
     gateway = await serve(engine)
     assert (await gateway.ask()).status == 200

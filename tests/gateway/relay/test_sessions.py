@@ -8,7 +8,7 @@ import pytest
 from tests.support.messages import CHAT, chat_body
 from tests.support.mock_engine import MockEngine, until
 from tests.support.rig import serving
-from tidegate.gateway.relay.offload import LARGE_BODY_BYTES
+from tidegate.gateway.intake.offload import LARGE_BODY_BYTES
 
 CLAUDE, SUBAGENT = "x-claude-code-session-id", "x-claude-code-agent-id"
 HEADERS = (

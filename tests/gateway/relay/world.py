@@ -17,10 +17,11 @@ from tidegate.fleet.worker import Listing, Worker
 from tidegate.gateway.http.messages import HttpRequest
 from tidegate.gateway.relay.attempt import Engines
 from tidegate.gateway.relay.exchange import Exchange, Relay
+from tidegate.gateway.relay.keys import Caller
 from tidegate.gateway.relay.outgoing import Outgoing
-from tidegate.gateway.relay.response_owners import ResponseOwners
+from tidegate.gateway.relay.stored_responses import StoredResponses
 from tidegate.wire import apis
-from tidegate.wire.body import read_fields
+from tidegate.wire.requests.body import read_fields
 
 
 class Client:
@@ -116,7 +117,9 @@ class World:
         self.workers, self.calls, self.suspected, self.ended = {}, [], [], []
         engines = Engines(self.workers, SimpleNamespace(send=self._call), self.suspected.append, 1.0)
         counters = SimpleNamespace(on_end=self.ended.append)
-        self._relay = Relay(self.driver, engines, ResponseOwners(), counters, loop.call_soon, 503)
+        self._relay = Relay(
+            self.driver, engines, StoredResponses(self.workers), counters, loop.call_soon, 503
+        )
         for number, role in enumerate(roles):
             self._add_engine(f"http://{role}-{number}.invalid:8000", role, dialect)
 
@@ -132,7 +135,9 @@ class World:
         body, path, client = json.dumps(chat_body(stream=stream)).encode(), CHAT.encode(), Client()
         http = HttpRequest(b"POST", path, path, {}, body, "client", True, True)
         arrival = Arrival(f"r{self.core.arrived}", self.loop.now, "m", Tenant(name="t"), stream=stream)
-        request = Outgoing(http, apis.CHAT, read_fields(apis.CHAT, body), None, arrival)
+        request = Outgoing(
+            http, apis.CHAT, Caller(arrival.tenant), read_fields(apis.CHAT, body), None, arrival
+        )
         client.exchange = Exchange(self._relay, client, request)
         return client
 

@@ -1,9 +1,9 @@
 """Keeps requests from an engine that keeps failing, or that has just said that it is busy."""
 
-from tidegate.core.types.work import Work
+from tidegate.core.pacing.work import Work
 
-FIRST_BUSY_PAUSE_S = 0.05
-LONGEST_BUSY_PAUSE_S = 1.0
+FIRST_PAUSE_S = 0.05
+LONGEST_PAUSE_S = 1.0
 
 
 class Breaker:
@@ -15,7 +15,7 @@ class Breaker:
         self._failures = 0
         self.has_doubts = False  # it has failed or been busy since its last answer
         self.trial: Work | None = None  # the one request that is let through while it is open
-        self._busy_pause_s = FIRST_BUSY_PAUSE_S
+        self._busy_pause_s = FIRST_PAUSE_S
         self.open_until_s: float | None = None
         self.busy_until_s = 0.0
 
@@ -31,17 +31,18 @@ class Breaker:
 
     def on_success(self) -> None:
         self._failures, self.trial, self.open_until_s = 0, None, None
-        self._busy_pause_s, self.busy_until_s = FIRST_BUSY_PAUSE_S, 0.0
+        self._busy_pause_s, self.busy_until_s = FIRST_PAUSE_S, 0.0
         self.has_doubts = False
 
     def on_failure(self, now: float, threshold: int, cool_down_s: float) -> None:
-        self.on_busy(now)  # pause it too: if it has died, the next waiters would all fail there
+        self.has_doubts = True
         self._failures += 1
         if self._failures >= threshold:
             self.open_until_s = now + cool_down_s
 
-    def on_busy(self, now: float) -> None:
+    def pause(self, now: float) -> None:
+        """It takes no request just now, and the next waiters would all find the same."""
         self.has_doubts = True
         if now >= self.busy_until_s:
             self.busy_until_s = now + self._busy_pause_s
-            self._busy_pause_s = min(2 * self._busy_pause_s, LONGEST_BUSY_PAUSE_S)
+            self._busy_pause_s = min(2 * self._busy_pause_s, LONGEST_PAUSE_S)

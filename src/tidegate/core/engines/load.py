@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Reversible
 from itertools import takewhile
 
+from tidegate.core.pacing.work import Work
 from tidegate.core.types.reports import LoadReport
-from tidegate.core.types.work import Work
 
 
 class Snapshot:

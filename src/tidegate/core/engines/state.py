@@ -6,10 +6,10 @@ from tidegate.core.engines.breaker import Breaker
 from tidegate.core.engines.cache_mirror import Extent
 from tidegate.core.engines.load import Snapshot
 from tidegate.core.pacing.pacer import Pacer
+from tidegate.core.pacing.work import Work
 from tidegate.core.types.outcomes import Usage
-from tidegate.core.types.reports import EngineInfo, LoadReport, Role
+from tidegate.core.types.reports import EngineInfo, LoadReport, ModelCard, Role
 from tidegate.core.types.ticket import Ticket
-from tidegate.core.types.work import Work
 
 
 class Flight(Work, kw_only=True):
@@ -30,6 +30,9 @@ class EngineState:
         self.service = service  # the discovery source that named it
         self.supervised = supervised  # the embedded engine, which must never have to queue
         self.info = EngineInfo()
+        self.cards: dict[str, ModelCard] = {}  # by every name that it answers to
+        self.shares_context = False  # its sequences have been seen to run out of one context together
+        self.served_paths: set[bytes] = set()
         self.healthy = False
         self.probed = False  # its first load probe has returned or failed
         self.draining = False
@@ -59,8 +62,16 @@ class EngineState:
 
     def set_info(self, info: EngineInfo) -> None:
         if self.info.models and info.identity != self.info.identity:
-            self.pacer.forget()
+            self.forget()
         self.info = info
+        self.cards = {alias: card for card in info.models for alias in card.aliases}
+        self.cards |= {card.name: card for card in info.models}
+
+    def forget(self) -> None:
+        """Whatever answers at its address may now be another engine."""
+        self.pacer.forget()
+        self.shares_context = False
+        self.served_paths.clear()
 
     def on_report(self, report: LoadReport, asked_s: float, now: float) -> None:
         pacer, pending_tokens = self.pacer, 0
@@ -101,6 +112,8 @@ class EngineState:
     def end(self, flight: Flight, answered: bool, usage: Usage | None, now: float) -> None:
         if self.breaker.has_doubts:
             self.breaker.on_end(flight, answered)
+        if answered:
+            self.served_paths.add(flight.ticket.arrival.path)
         self.pacer.on_end(flight, answered, usage, now)
         if self.last_snapshot is not None:
             self.last_snapshot.on_end(flight, usage.output_tokens if usage else flight.events)

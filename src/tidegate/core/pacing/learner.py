@@ -9,10 +9,10 @@ from tidegate.core import tuning
 from tidegate.core.pacing.ceiling import Ceiling, Vote
 from tidegate.core.pacing.costs import Costs, Span, Timing
 from tidegate.core.pacing.lone_step import LoneStep
+from tidegate.core.pacing.work import Work
 from tidegate.core.pacing.workload import Notes, Workload
 from tidegate.core.types.outcomes import Usage
 from tidegate.core.types.ratio import Ratio
-from tidegate.core.types.work import Work
 
 
 class Learner:

@@ -10,11 +10,11 @@ from tidegate.core import tuning
 from tidegate.core.pacing.costs import Span
 from tidegate.core.pacing.learner import Learner
 from tidegate.core.pacing.risk import chance_late, presumed_tokens
+from tidegate.core.pacing.work import Work
 from tidegate.core.pacing.workload import Workload
 from tidegate.core.types.outcomes import Usage
 from tidegate.core.types.ticket import Ticket
 from tidegate.core.types.traffic import Traffic
-from tidegate.core.types.work import Work
 
 
 class Pacer:

@@ -7,10 +7,10 @@ at which it would end behind its target, given its progress so far and the gap t
 import math
 
 from tidegate.core.pacing.costs import Costs
+from tidegate.core.pacing.work import Work
 from tidegate.core.pacing.workload import Notes
 from tidegate.core.types.targets import GRACE_TOKENS
 from tidegate.core.types.ticket import Ticket
-from tidegate.core.types.work import Work
 
 
 def chance_late(ticket: Ticket, tokens: float, elapsed_s: float, gap_s: float, target_s: float) -> float:

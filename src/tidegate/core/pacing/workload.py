@@ -7,7 +7,7 @@ from itertools import takewhile
 from msgspec import Struct
 
 from tidegate.core.pacing.backlog import Backlog
-from tidegate.core.types.work import Work
+from tidegate.core.pacing.work import Work
 
 _KEPT_ENDS = 1024
 

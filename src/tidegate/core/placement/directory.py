@@ -1,17 +1,28 @@
 """The engines and models that are known, arranged into pools and routes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from tidegate.core import tuning
 from tidegate.core.engines.state import EngineState
 from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.placement.buckets import context_tokens, fitting_buckets
+from tidegate.core.placement.model_table import ModelTable
 from tidegate.core.placement.pool import Pool
 from tidegate.core.placement.route import BucketPools, Line, Route
 from tidegate.core.settings import Bucket, Group, Settings
-from tidegate.core.types.model import Model
-from tidegate.core.types.reports import ModelCard, Role
+from tidegate.core.types.reports import Role
 from tidegate.core.types.ticket import Ticket
+
+
+class Need(NamedTuple):
+    """What a request needs of an engine."""
+
+    model: str
+    context_tokens: int = 0
+    path: bytes = b""  # only if some of the model's engines lack it
 
 
 class Directory:
@@ -19,57 +30,87 @@ class Directory:
 
     def __init__(self, settings: Settings) -> None:
         self.engines: dict[str, EngineState] = {}
-        self.models: dict[str, Model] = {}  # a model stays listed when it loses its engines
+        self._model_table = ModelTable()
+        self.models, self.aliases = self._model_table.by_name, self._model_table.aliases
         self._siblings: dict[tuple[frozenset[str], Role], dict[Pacer, None]] = {}
+        self._lacking: set[EngineState] = set()  # those that are in some model's `missing_routes`
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self._settings, self._has_one_bucket = settings, len(settings.buckets) == 1
-        self._pools: dict[tuple[str, str, Role, int], Pool] = {}
+        self.pools: dict[tuple[Need, str, Role], Pool] = {}
         self._pools_by_engine: dict[EngineState, list[Pool]] = {}
-        self._routes: dict[tuple[str, tuple[str, ...], int, str | None, Line], Route] = {}
+        self.routes: dict[tuple[Need, tuple[str, ...], str | None, Line], Route] = {}
         self._widest: dict[str, Route] = {}
 
     def pools_of(self, engine: EngineState) -> Sequence[Pool]:
         return self._pools_by_engine.get(engine, ())
 
+    def is_stranded(self, ticket: Ticket) -> bool:
+        """Whether its model, or the only engine that could serve it, is gone."""
+        pinned_engine = ticket.arrival.pinned_engine
+        return ticket.model.is_dropped or (pinned_engine is not None and pinned_engine not in self.engines)
+
     def route(self, ticket: Ticket) -> Route | None:
-        """`None` if no bucket fits."""
+        """`None` if no bucket fits. It must not be stranded."""
         model, pinned_engine = ticket.model, ticket.arrival.pinned_engine
         tiers, name = model.context_tiers, ticket.arrival.model
         is_ordinary = pinned_engine is None and ticket.turn is None and not ticket.size.exact
-        if is_ordinary and self._has_one_bucket and len(tiers) <= 1:
+        if is_ordinary and self._has_one_bucket and len(tiers) <= 1 and not model.missing_routes:
             return self._widest.get(name) or self.widest_route(name)
         fitting = fitting_buckets(ticket, self._settings)
         if not fitting:
             return None
-        # A prompt that seems too long for every engine goes to the largest, which decides.
-        tier = bisect_left(tiers, context_tokens(ticket), hi=len(tiers) - 1) if len(tiers) > 1 else 0
+        tier = 0
+        if len(tiers) > 1 and pinned_engine is None:
+            # A prompt that seems too long for every engine goes to the largest, which decides.
+            tier = bisect_left(tiers, context_tokens(ticket), hi=len(tiers) - 1)
         line = Line.COLD_TURNS if ticket.is_cold else Line.WARM_TURNS if ticket.turn else Line.REQUESTS
-        return self._route(model, fitting, tiers[tier] if tier else 0, pinned_engine, line)
+        need = Need(name, tiers[tier] if tier else 0)
+        if model.missing_routes.get(ticket.arrival.path):
+            route = self._route(need._replace(path=ticket.arrival.path), fitting, pinned_engine, line)
+            if route.has_engine():  # or else any engine may have it after all
+                return route
+        return self._route(need, fitting, pinned_engine, line)
 
     def widest_route(self, model: str) -> Route:
         """Every engine that a request for the model could get, whatever its length."""
         route = self._widest.get(model)
         if route is None:
-            route = self._widest[model] = self._route(self.models[model], self._settings.buckets)
+            route = self._widest[model] = self._route(Need(model), self._settings.buckets)
         return route
 
-    def learn_models(self, engine: EngineState) -> None:
-        for card in engine.info.models:
-            base = card.parent and self.models.setdefault(card.parent, Model(ModelCard(card.parent)))
-            self.models.setdefault(card.name, Model(card, base or None)).card = card
+    def learn_models(self, engine: EngineState, now: float) -> bool:
+        """Returns whether a model was dropped."""
         self._find_siblings(engine)
-        contexts: dict[str, set[int]] = {}
-        # A pair is chosen by its decode engine's length: a tier of prefill engines alone could never serve.
-        for other in (each for each in self.engines.values() if each.role != "prefill"):
-            for card in other.info.models:
-                contexts.setdefault(card.name, set()).add(card.context_tokens or 0)
-        for name, lengths in contexts.items():
-            self.models[name].context_tiers = tuple(sorted(lengths - {0}))
+        if has_dropped := self._model_table.learn(self.engines.values(), None, now):
+            self._drop_unused()
+        return has_dropped
+
+    def drop_replaced_models(self, now: float) -> bool:
+        if has_dropped := self._model_table.drop_replaced(self.engines.values(), now):
+            self._drop_unused()
+        return has_dropped
+
+    def learn_missing_route(self, engine: EngineState, ticket: Ticket, now: float) -> None:
+        engines = ticket.model.missing_routes.setdefault(ticket.arrival.path, {})
+        engines[engine.name] = now + tuning.MEMORY_S
+        self._lacking.add(engine)
+        self.sort_into_pools(engine)
+
+    def forget_missing_routes(self, engine: EngineState, before_s: float = math.inf) -> None:
+        if engine not in self._lacking:
+            return
+        self._lacking.remove(engine)
+        for engines in (each for model in self.models.values() for each in model.missing_routes.values()):
+            if engines.get(engine.name, -math.inf) >= before_s:
+                self._lacking.add(engine)
+            else:
+                engines.pop(engine.name, None)
+        self.sort_into_pools(engine)
 
     def sort_into_pools(self, engine: EngineState) -> None:
-        for pool in self._pools.values():
+        for pool in self.pools.values():
             belongs = pool.accepts(engine)
             if belongs and engine not in pool.members:
                 self._join(pool, engine)
@@ -77,13 +118,15 @@ class Directory:
                 pool.remove(engine)
                 self._pools_by_engine[engine].remove(pool)
 
-    def remove(self, engine: EngineState) -> None:
+    def remove(self, engine: EngineState, now: float) -> None:
         engine.healthy = False
         self.sort_into_pools(engine)
         self._pools_by_engine.pop(engine, None)
         del self.engines[engine.name]
-        self.learn_models(engine)
-        self._routes = {key: each for key, each in self._routes.items() if each.pinned_engine != engine.name}
+        self.forget_missing_routes(engine)
+        self._find_siblings(engine)
+        self._model_table.learn(self.engines.values(), engine, now)
+        self._drop_unused()
 
     def reopen(self, engine: EngineState) -> None:
         """Its load has changed, so the best waiter gets to ask it again."""
@@ -94,39 +137,52 @@ class Directory:
                 pool.reopen(engine)
 
     def reopen_all(self) -> None:
-        for pool in self._pools.values():
+        for pool in self.pools.values():
             for engine in list(pool.closed):
                 self.reopen(engine)
 
     def _route(
         self,
-        model: Model,
+        need: Need,
         buckets: Sequence[Bucket],
-        context: int = 0,
         pinned_engine: str | None = None,
         line: Line = Line.REQUESTS,
     ) -> Route:
-        key = (model.card.name, tuple([bucket.id for bucket in buckets]), context, pinned_engine, line)
-        route = self._routes.get(key)
+        key = (need, tuple([bucket.id for bucket in buckets]), pinned_engine, line)
+        route = self.routes.get(key)
         if route is None:
-            pools = [self._bucket_pools(model.card.name, bucket, context) for bucket in buckets]
-            route = self._routes[key] = Route(model, pools, pinned_engine, line)
+            pools = [self._bucket_pools(need, bucket) for bucket in buckets]
+            route = self.routes[key] = Route(self.models[need.model], pools, pinned_engine, line)
         return route
 
-    def _bucket_pools(self, model: str, bucket: Bucket, context: int) -> BucketPools:
+    def _bucket_pools(self, need: Need, bucket: Bucket) -> BucketPools:
         if bucket.prefill is not None and bucket.decode is not None:
-            decode = self._pool(model, bucket.id, bucket.decode, "decode", context)
-            return BucketPools(decode, self._pool(model, bucket.id, bucket.prefill, "prefill", 0))
-        return BucketPools(self._pool(model, bucket.id, bucket.plain or Group(), "plain", context), None)
+            prefill = self._pool(need._replace(context_tokens=0), bucket.id, bucket.prefill, "prefill")
+            return BucketPools(self._pool(need, bucket.id, bucket.decode, "decode"), prefill)
+        return BucketPools(self._pool(need, bucket.id, bucket.plain or Group(), "plain"), None)
 
-    def _pool(self, model: str, bucket_id: str, group: Group, role: Role, context: int) -> Pool:
-        pool = self._pools.get((model, bucket_id, role, context))
+    def _pool(self, need: Need, bucket_id: str, group: Group, role: Role) -> Pool:
+        pool = self.pools.get((need, bucket_id, role))
         if pool is None:
-            pool = Pool(model, group, role, context, self._settings)
-            self._pools[model, bucket_id, role, context] = pool
+            excluded = self.models[need.model].missing_routes.get(need.path, ())
+            pool = Pool(need.model, group, role, need.context_tokens, self._settings, excluded)
+            self.pools[need, bucket_id, role] = pool
             for engine in filter(pool.accepts, self.engines.values()):
                 self._join(pool, engine)
         return pool
+
+    def _drop_unused(self) -> None:
+        """The pools and routes of models and engines that are gone."""
+        models, pins = self.models, {None, *self.engines}
+        self.pools = {key: pool for key, pool in self.pools.items() if pool.model in models}
+        for pools in self._pools_by_engine.values():
+            pools[:] = [pool for pool in pools if pool.model in models]
+        self.routes = {
+            key: route
+            for key, route in self.routes.items()
+            if not route.model.is_dropped and route.pinned_engine in pins
+        }
+        self._widest = {name: route for name, route in self._widest.items() if name in models}
 
     def _find_siblings(self, engine: EngineState) -> None:
         """Engines of the same models and role share one set of their pacers."""

@@ -25,7 +25,7 @@ class Gate:
         """`None` if the engine may have the request, or else the name of the cap or hold in the way."""
         breaker = engine.breaker
         if breaker.has_doubts:
-            if breaker.is_open(now):
+            if breaker.is_open(now) and _has_stand_in(pool, ticket):
                 return Hold.BREAKER
             if now < breaker.busy_until_s:
                 return Hold.BUSY
@@ -48,6 +48,13 @@ class Gate:
         if uncached_tokens and ticket.size.blocks:
             uncached_tokens -= self.prefixes.cached_tokens(engine, ticket)
         return holds.hold(engine, snapshot, ticket, uncached_tokens, now)
+
+
+def _has_stand_in(pool: Pool, ticket: Ticket) -> bool:
+    """The last engine that could serve a request is never shut to it."""
+    if ticket.arrival.pinned_engine is not None:
+        return False
+    return any(engine.breaker.open_until_s is None for engine in pool.members)
 
 
 def _must_yield(ticket: Ticket, waiter: Ticket) -> bool:

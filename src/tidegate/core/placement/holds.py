@@ -42,6 +42,8 @@ def hold(
         return Hold.PREFILL
     if snapshot is not None and _lacks_kv(engine, snapshot, ticket, uncached_tokens, share):
         return Hold.KV
+    if engine.shares_context and _lacks_context(engine, ticket):
+        return Hold.KV
     if _would_queue(pacer, snapshot, ticket, share, now):
         return Hold.ENGINE_QUEUE
     if ticket.arrival.stream and _is_too_late(pacer, ticket, uncached_tokens, now):
@@ -76,6 +78,13 @@ def _lacks_kv(
     if cached_tokens * snapshot.private_share <= left_tokens:
         return False
     return not _shares_prefix(engine, ticket, cached_tokens)
+
+
+def _lacks_context(engine: EngineState, ticket: Ticket) -> bool:
+    """If the context that they share runs out, all running requests fail."""
+    context_tokens = engine.cards[ticket.arrival.model].context_tokens or math.inf
+    needed_tokens = ticket.cost_tokens + sum(flight.ticket.cost_tokens for flight in engine.flights)
+    return needed_tokens > context_tokens * tuning.KV_SHARE
 
 
 def _shares_prefix(engine: EngineState, ticket: Ticket, tokens: int) -> bool:

@@ -1,6 +1,6 @@
 """Finds a request an engine: a policy ranks, the gate checks, and this acts on their answers."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from random import Random
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ from tidegate.core.placement.policies import POLICIES
 from tidegate.core.placement.policies.contract import Candidate, Policy
 from tidegate.core.placement.pool import Pool
 from tidegate.core.placement.route import Route
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import Ticket
 
 _ABOUT_SIZE = (Hold.SLOTS, Hold.KV, Hold.STREAMS)  # a smaller request might still have passed
@@ -66,6 +67,9 @@ class Placer:
             all(self._any(pool, ticket, now) for pool in pools if pool is not None) for pools in route.buckets
         )
 
+    def keep_pools(self, pools: Container[Pool]) -> None:
+        self.policies = {pool: policy for pool, policy in self.policies.items() if pool in pools}
+
     def _by_policy(self, pool: Pool, ticket: Ticket, now: float) -> Candidate | None:
         if not pool.open:
             return None
@@ -96,7 +100,7 @@ class Placer:
                 return candidate
             if engine in pool.closed:
                 continue
-            if engine.name == ticket.failed_engine and _has_alternative(pool, engine, now):
+            if ticket.setbacks is not None and _avoids(ticket, pool, engine, now):
                 continue
             cause = self._gate.check(pool, engine, ticket, now)
             if cause is None:
@@ -128,5 +132,12 @@ def _is_large(ticket: Ticket, engine: EngineState) -> bool:
     return is_long or ticket.may_be_late or ticket.sequences > max(1, engine.sequences * tuning.SMALL_PART)
 
 
-def _has_alternative(pool: Pool, engine: EngineState, now: float) -> bool:
-    return any(other is not engine and not other.breaker.is_open(now) for other in pool.members)
+def _avoids(ticket: Ticket, pool: Pool, engine: EngineState, now: float) -> bool:
+    """A request returns to an engine on which it has failed only after a pause, and if it has no other."""
+    setbacks = ticket.setbacks
+    if setbacks is None or engine.name not in setbacks.blames:
+        return False
+    if setbacks.blames[engine.name] is Blame.MISSING_ROUTE or now < setbacks.returns_s:
+        return True
+    untried = (other for other in pool.members if other.name not in setbacks.blames)
+    return ticket.arrival.pinned_engine is None and any(not other.breaker.is_open(now) for other in untried)

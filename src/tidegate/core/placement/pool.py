@@ -4,6 +4,7 @@ An engine that turns a request down is closed until something happens to it. Pol
 engines, so finding that a fleet is full takes the same time however large it is.
 """
 
+from collections.abc import Container
 from random import Random
 
 from tidegate.core.engines.caps import AdmissionLimits, EngineAdmission, UsageLimits
@@ -15,7 +16,16 @@ from tidegate.core.types.reports import Role
 class Pool:
     """Owns its list of members, which of them are closed and why, and the caps of its group."""
 
-    def __init__(self, model: str, group: Group, role: Role, context_tokens: int, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: str,
+        group: Group,
+        role: Role,
+        context_tokens: int,
+        settings: Settings,
+        excluded: Container[str] = (),
+    ) -> None:
+        self._excluded = excluded  # the engines that lack the route that this pool is for
         self.model = model
         self.group = group
         self.role = role
@@ -30,15 +40,14 @@ class Pool:
 
     def accepts(self, engine: EngineState) -> bool:
         ids, services = self.group.worker_ids, self.group.worker_services
+        card = engine.cards.get(self.model)
         return (
             engine.ready
             and engine.role == self.role
             and (not (ids or services) or engine.name in ids or engine.service in services)
-            and any(
-                card.name == self.model
-                and (card.context_tokens or self.context_tokens) >= self.context_tokens
-                for card in engine.info.models
-            )
+            and engine.name not in self._excluded
+            and card is not None
+            and (card.context_tokens or self.context_tokens) >= self.context_tokens
         )
 
     def sample(self, count: int, rng: Random) -> list[EngineState]:

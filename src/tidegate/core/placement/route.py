@@ -58,6 +58,11 @@ class Route:
         pacers = (engine.pacer for engine in islice(self.readers(), CAUSES_SAMPLED))
         return min(pacers, key=lambda pacer: pacer.costs.token_s, default=None)
 
+    def stalled_s(self, now: float) -> float:
+        """The time since any of a few of its engines was given a request that is still there."""
+        engines = [engine for engine in islice(self.readers(), CAUSES_SAMPLED) if engine.flights]
+        return now - max((next(reversed(engine.flights)).started_s for engine in engines), default=now)
+
     def held_by(self) -> tuple[str, ...]:
         """The caps and holds that keep its engines closed."""
         causes = (cause for pool in self.pools for cause in islice(pool.closed.values(), CAUSES_SAMPLED))

@@ -15,6 +15,11 @@ class BatchFloor:
     def credit_tokens(self, model: Model) -> float:
         return self._credit_tokens.get(model, 0.0)
 
+    def forget_dropped_models(self) -> None:
+        self._credit_tokens = {
+            model: each for model, each in self._credit_tokens.items() if not model.is_dropped
+        }
+
     def on_batch_waiter(self, ticket: Ticket) -> None:
         self._largest_tokens = max(self._largest_tokens, ticket.cost_tokens)
 

@@ -54,9 +54,9 @@ class Places:
         if own is None:
             return None
         priority, fair_share = own.by_priority.peekitem(-1)
-        if own_priority < priority or (own_priority == priority and fair_share.is_outranked_by(ticket)):
-            return fair_share.worst()
-        return None
+        if own_priority == priority:
+            return fair_share.victim(ticket)
+        return fair_share.worst() if own_priority < priority else None
 
     def take(self, ticket: Ticket) -> FairShare:
         self.sequences += ticket.sequences

@@ -9,7 +9,7 @@ from tidegate.core.queue.lanes import Lane, Lanes
 from tidegate.core.types.targets import decode_allowance_s
 from tidegate.core.types.ticket import Ticket
 
-RETRY_AFTER_RANGE_S = (0.5, 60.0)  # OpenAI's clients obey no longer hint
+RETRY_AFTER_RANGE_S = (0.5, 60.0)  # Anthropic's clients, and older ones of OpenAI's, obey no longer hint
 UNKNOWN_DRAIN_S = 1.0
 RETRY_JITTER = 0.5
 
@@ -36,7 +36,7 @@ def waits_too_long(ticket: Ticket, lanes: Lanes, own: Lane | None) -> bool:
     Its own prompt plays no part, or long prompts would be refused more often than short ones.
     """
     forecast = lanes.forecast
-    ahead_tokens, one_round_tokens = lanes.tokens_ahead(ticket.level, own)
+    ahead_tokens, one_round_tokens = lanes.tokens_ahead(ticket, own)
     wait_s = forecast.seconds_to_drain(ahead_tokens) or 0.0
     standing_s = wait_s if ticket.floods else forecast.seconds_to_drain(one_round_tokens) or 0.0
     patience_s, scarcity = ticket.patience_s, ticket.model.traffic.scarcity
@@ -53,7 +53,12 @@ def _least_patience_s(ticket: Ticket) -> float:
 
 
 def expected_wait_s(ticket: Ticket, lanes: Lanes, own: Lane | None) -> float | None:
-    return lanes.forecast.seconds_to_drain(lanes.tokens_ahead(ticket.level, own)[0])
+    return lanes.forecast.seconds_to_drain(lanes.tokens_ahead(ticket, own)[0])
+
+
+def outlasting(drain_s: float | None, stalled_s: float) -> float | None:
+    """The drain rate is that of earlier starts, and knows nothing of a stall since the last."""
+    return 2 * stalled_s if 2 * stalled_s > (drain_s or UNKNOWN_DRAIN_S) else drain_s
 
 
 def retry_after_s(drain_s: float | None, rng: Random, floor_s: float = 0.0) -> float:

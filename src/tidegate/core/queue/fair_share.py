@@ -1,15 +1,15 @@
 """Fair share among the tenants of one model and level, by start-time fair queueing.
 
-A flow is one tenant, or one user of a tenant. Its virtual time is the tokens that it was served over its
-weight, and the flow with the lowest goes next. A flow that returns from idle is raised to the virtual time
-of the request served last, so it goes soon and has saved nothing up. While two flows both wait, their
-virtual times differ by at most the largest single charge.
+A flow is one tenant's traffic. Its virtual time is the tokens that it was served over its weight, and the
+flow with the lowest goes next. A flow that returns from idle is raised to the virtual time of the request
+served last, so it goes soon and has saved nothing up. While two flows both wait, their virtual times differ
+by at most the largest single charge.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
@@ -17,35 +17,65 @@ from tidegate.core.placement.route import Route
 from tidegate.core.queue.lanes import Lane
 from tidegate.core.types.lru import Lru
 from tidegate.core.types.order import Rank
-from tidegate.core.types.request import Arrival, Tenant
+from tidegate.core.types.request import Tenant
 from tidegate.core.types.ticket import Ticket
 
 MAX_IDLE_FLOWS = 4096
 
 
+class Holding(NamedTuple):
+    """The places that a tenant holds for its weight, or a user, and the waiter that it would lose first."""
+
+    places: float
+    rank: Rank
+    name: str
+    worst: Ticket
+
+
+class Occupancy:
+    """Owns holdings by name, and their order."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Holding] = {}
+        self._sorted: SortedList[Holding] = SortedList()
+
+    @property
+    def fullest(self) -> Holding:
+        return self._sorted[-1]
+
+    def set(self, name: str, places: float, worst: Ticket | None) -> None:
+        if (earlier := self.by_name.pop(name, None)) is not None:
+            self._sorted.remove(earlier)
+        if worst is not None:
+            self._sorted.add(self.by_name.setdefault(name, Holding(places, worst.rank, name, worst)))
+
+    def victim(self, name: str, more_places: float, rank: Rank) -> Ticket | None:
+        """The fullest one's worst waiter, if `name` would still hold less with one more request."""
+        fullest, own = self.fullest, self.by_name.get(name)
+        places = more_places + (own.places if own else 0.0)
+        return fullest.worst if (places, rank) < (fullest.places, fullest.rank) else None
+
+
 @dataclass(slots=True, eq=False)
 class Flow:
-    """Owns one sender's virtual time, and its lane on each route where it has waiters."""
+    """Owns one tenant's virtual time, its lane on each route where it has waiters, and its users' places."""
 
     fair_share: FairShare
     tenant: Tenant
-    user: str
     virtual_time: float = 0.0
     sequences: int = 0  # waiting
     lanes: dict[Route, Lane] = field(default_factory=dict)
-    occupancy: tuple[float, Rank, Flow] | None = None  # its places over its weight, and its last waiter
-
-    @property
-    def weight(self) -> float:
-        return self.tenant.weight / (self.fair_share.users[self.tenant.name] or 1)
-
-    def worst(self) -> Ticket:
-        return max((lane.waiters.worst() for lane in self.lanes.values()), key=lambda ticket: ticket.rank)
+    users: Occupancy = field(default_factory=Occupancy)
 
     def set_virtual_time(self, virtual_time: float) -> None:
         self.virtual_time = virtual_time
         for lane in self.lanes.values():
             lane.set_virtual_time(virtual_time)
+
+    def count_user(self, user: str) -> None:
+        lines = [line for lane in self.lanes.values() if (line := lane.waiters.lines.get(user)) is not None]
+        worst = max((line.waiters.worst() for line in lines), key=lambda ticket: ticket.rank, default=None)
+        self.users.set(user, sum(line.sequences for line in lines), worst)
 
 
 class FairShare:
@@ -53,57 +83,45 @@ class FairShare:
 
     def __init__(self) -> None:
         self.virtual_time = 0.0  # of the request served last
-        self.users: Counter[str] = Counter()  # waiting flows of each tenant
-        self.waiting: dict[tuple[str, str], Flow] = {}
-        self._idle: Lru[tuple[str, str], Flow] = Lru(MAX_IDLE_FLOWS)  # they may still be ahead of their share
-        self._by_occupancy: SortedList[tuple[float, Rank, Flow]] = SortedList()
+        self.waiting: dict[str, Flow] = {}
+        self._idle: Lru[str, Flow] = Lru(MAX_IDLE_FLOWS)  # they may still be ahead of their share
+        self._tenants = Occupancy()
 
-    def enter(self, arrival: Arrival) -> Flow:
-        """The sender's flow, which is made if it has none."""
-        key = (arrival.tenant.name, arrival.user)
-        flow = self.waiting.get(key) or self._idle.get(key)
+    def enter(self, tenant: Tenant) -> Flow:
+        """The tenant's flow, which is made if it has none."""
+        flow = self.waiting.get(tenant.name) or self._idle.get(tenant.name)
         if flow is None:
-            self._idle.put(key, flow := Flow(self, arrival.tenant, arrival.user))
-        flow.tenant = arrival.tenant
+            self._idle.put(tenant.name, flow := Flow(self, tenant))
+        flow.tenant = tenant
         return flow
 
-    def count(self, flow: Flow, sequences: int) -> None:
+    def count(self, flow: Flow, user: str, sequences: int) -> None:
         """Note that its lanes have just gained or lost so many sequences."""
         name = flow.tenant.name
-        key = (name, flow.user)
-        if flow.occupancy is None:
-            self._idle.pop(key, None)
-            self.waiting[key] = flow
-            self.users[name] += 1
-        else:
-            self._by_occupancy.remove(flow.occupancy)
         flow.sequences += sequences
+        flow.count_user(user)
         if flow.sequences:
-            flow.occupancy = (flow.sequences / flow.weight, flow.worst().rank, flow)
-            self._by_occupancy.add(flow.occupancy)
+            self._idle.pop(name, None)
+            self.waiting[name] = flow
+            self._tenants.set(name, flow.sequences / flow.tenant.weight, flow.users.fullest.worst)
         else:
-            flow.occupancy = None
-            self._idle.put(key, self.waiting.pop(key))
-            self.users[name] -= 1
-            if not self.users[name]:
-                del self.users[name]
+            self._idle.put(name, self.waiting.pop(name))
+            self._tenants.set(name, 0, None)
 
     def close(self) -> None:
         """Its flows point back at it, and would otherwise linger until a full garbage collection."""
         self._idle.clear()
 
     def worst(self) -> Ticket:
-        """The newest waiter of the flow that holds most places for its weight."""
-        return self._by_occupancy[-1][2].worst()
+        """The newest waiter of the user with most places, in the tenant that holds most for its weight."""
+        return self._tenants.fullest.worst
 
-    def is_outranked_by(self, ticket: Ticket) -> bool:
-        tenant = ticket.arrival.tenant
-        flow = self.waiting.get((tenant.name, ticket.arrival.user))
-        occupancy, rank, fullest = self._by_occupancy[-1]
-        if flow is None:
-            places = ticket.sequences * (self.users[tenant.name] + 1) / tenant.weight
-        elif flow is fullest:
-            return ticket.rank < rank  # a request that returns from a busy engine keeps its place
-        else:
-            places = (flow.sequences + ticket.sequences) / flow.weight
-        return (places, ticket.rank) < (occupancy, rank)
+    def victim(self, ticket: Ticket) -> Ticket | None:
+        """Whom a newcomer of this level displaces: from a fuller tenant, or else a fuller user of its own."""
+        tenant, user, worst = ticket.arrival.tenant, ticket.arrival.user, self.worst()
+        if (worst.arrival.tenant.name, worst.arrival.user) == (tenant.name, user):
+            return worst if ticket.rank < worst.rank else None  # it returns from a busy engine to its place
+        victim = self._tenants.victim(tenant.name, ticket.sequences / tenant.weight, ticket.rank)
+        if victim is None and (flow := self.waiting.get(tenant.name)) is not None:
+            return flow.users.victim(user, ticket.sequences, ticket.rank)
+        return victim

@@ -10,7 +10,8 @@ from itertools import islice
 from sortedcontainers import SortedDict, SortedList
 
 from tidegate.core.queue.forecast import Forecast
-from tidegate.core.types.order import Level, Rank, RankedQueue
+from tidegate.core.queue.user_turns import UserTurns
+from tidegate.core.types.order import Level, Rank
 from tidegate.core.types.ticket import Ticket
 
 ServiceKey = tuple[Level, float, Rank]  # the order of service: level, then virtual time, then rank
@@ -27,8 +28,7 @@ class Lane:
     level: Level
     weight: float
     virtual_time: float  # its flow's
-    waiters: RankedQueue[Ticket] = field(default_factory=RankedQueue)
-    tokens: float = 0.0
+    waiters: UserTurns = field(default_factory=UserTurns)
     key: ServiceKey | None = None  # of its first waiter
 
     def set_virtual_time(self, virtual_time: float) -> None:
@@ -69,31 +69,34 @@ class Lanes:
                 return (lane.level, lane.virtual_time, ticket.rank), ticket
         return None
 
-    def tokens_ahead(self, level: Level, own: Lane | None) -> tuple[float, float]:
+    def tokens_ahead(self, ticket: Ticket, own: Lane | None) -> tuple[float, float]:
         """The work that would be served before a newcomer to the lane `own`, whatever its own size.
 
         The second figure is the part of it that comes from each other flow having one turn.
         """
-        ahead = 0.0
+        level, ahead = ticket.level, 0.0
         for other_level, totals in islice(self.levels.items(), MAX_LEVELS_AHEAD):
             if other_level >= level:
                 break
             ahead += totals.tokens
         if (peers := self.levels.get(level)) is None:
             return ahead, 0.0
-        own_tokens, other_lanes = (own.tokens, peers.lanes - 1) if own else (0.0, peers.lanes)
-        interleaved = own.tokens * (peers.weight - own.weight) / own.weight if own else 0.0
+        own_tokens = own.waiters.tokens_ahead(ticket.arrival.user) if own else 0.0
+        other_lanes, other_tokens = peers.lanes - bool(own), peers.tokens - (own.waiters.tokens if own else 0)
+        interleaved = own_tokens * (peers.weight - own.weight) / own.weight if own else 0.0
         # One request of each other flow may be due first, except of the one served last.
         one_round = max(other_lanes - 1, 0) * peers.tokens / peers.requests
-        return ahead + own_tokens + min(peers.tokens - own_tokens, interleaved + one_round), one_round
+        return ahead + own_tokens + min(other_tokens, interleaved + one_round), one_round
 
     def fair_fraction(self, ticket: Ticket, own: Lane | None) -> float:
-        """The fraction of the service that its flow is due, among those who wait at its level."""
+        """The fraction of the service that its sender is due, among those who wait at its level."""
         peers = self.levels.get(ticket.level)
         if peers is None:
             return 1.0
-        weight = ticket.arrival.tenant.weight
-        return own.weight / peers.weight if own else weight / (peers.weight + weight)
+        if own is None:
+            return ticket.arrival.tenant.weight / (peers.weight + ticket.arrival.tenant.weight)
+        users = own.waiters.lines
+        return own.weight / peers.weight / (len(users) + (ticket.arrival.user not in users))
 
     def open(self, lane: Lane, virtual_time: float, now: float) -> None:
         """`virtual_time` is where the level starts, if this is its first lane."""
@@ -118,7 +121,7 @@ class Lanes:
                 del self.levels[lane.level]
 
     def reorder(self, lane: Lane) -> None:
-        key = (lane.level, lane.virtual_time, lane.waiters.best().rank) if lane.waiters else None
+        key = (lane.level, lane.virtual_time, lane.waiters.first_rank) if lane.waiters else None
         if key != lane.key:
             if lane.key is not None:
                 self._order.remove((lane.key, lane))
@@ -135,5 +138,4 @@ class Lanes:
         totals = self.levels[lane.level]
         totals.requests += requests
         totals.tokens += tokens
-        lane.tokens += tokens
         self.reorder(lane)

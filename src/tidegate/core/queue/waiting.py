@@ -31,10 +31,10 @@ class WaitingQueue:
         # Indexed by `Arrival.batch`.
         self.places = (Places(settings.interactive, displaces=True), Places(settings.batch, displaces=False))
         self.backlogged: dict[Route, Lanes] = {}  # the routes that have waiters
-        self._lanes: dict[Route, Lanes] = {}  # a forecast outlives its waiters
+        self.lanes: dict[Route, Lanes] = {}  # a forecast outlives its waiters
         self._waiters: dict[Ticket, Waiter] = {}
         self._by_expiry: SortedList[tuple[float, Rank, Ticket]] = SortedList()
-        self._charges: dict[Ticket, tuple[Flow, float]] = {}
+        self.charges: dict[Ticket, tuple[Flow, Route, float]] = {}
         self._batch_floor = BatchFloor(settings.batch_floor)
 
     # Questions.
@@ -74,7 +74,7 @@ class WaitingQueue:
         return lanes is not None and deadlines.waits_too_long(ticket, lanes, self._own_lane(ticket, route))
 
     def expected_wait_s(self, ticket: Ticket, route: Route) -> float | None:
-        lanes = self._lanes.get(route)
+        lanes = self.lanes.get(route)
         return deadlines.expected_wait_s(ticket, lanes, self._own_lane(ticket, route)) if lanes else None
 
     # Changes.
@@ -91,18 +91,18 @@ class WaitingQueue:
 
     def add(self, ticket: Ticket, route: Route, now: float) -> None:
         fair_share = self.places[ticket.arrival.batch].take(ticket)
-        flow = fair_share.enter(ticket.arrival)
-        if route not in self._lanes:
-            self._lanes[route] = ColdLanes() if route.line is Line.COLD_TURNS else Lanes()
-        lanes = self.backlogged[route] = self._lanes[route]
+        flow = fair_share.enter(ticket.arrival.tenant)
+        if route not in self.lanes:
+            self.lanes[route] = ColdLanes() if route.line is Line.COLD_TURNS else Lanes()
+        lanes = self.backlogged[route] = self.lanes[route]
         lane = flow.lanes.get(route)
         if lane is None:
-            lane = flow.lanes[route] = Lane(lanes, ticket.level, flow.weight, flow.virtual_time)
+            lane = flow.lanes[route] = Lane(lanes, ticket.level, flow.tenant.weight, flow.virtual_time)
             lanes.open(lane, fair_share.virtual_time, now)
         lanes.add(lane, ticket)
         if len(lane.waiters) == 1:  # idle time earns no credit
             flow.set_virtual_time(max(flow.virtual_time, lanes.levels[lane.level].virtual_time))
-        fair_share.count(flow, ticket.sequences)
+        fair_share.count(flow, ticket.arrival.user, ticket.sequences)
         if ticket.arrival.batch:
             self._batch_floor.on_batch_waiter(ticket)
         self._waiters[ticket] = Waiter(ticket, route, flow)
@@ -117,8 +117,8 @@ class WaitingQueue:
         if not lanes.levels:
             del self.backlogged[route]
             if route.pinned_engine is not None:  # such routes come and go with their engines
-                del self._lanes[route]
-        flow.fair_share.count(flow, -ticket.sequences)
+                del self.lanes[route]
+        flow.fair_share.count(flow, ticket.arrival.user, -ticket.sequences)
         self.places[ticket.arrival.batch].give_back(ticket)
         self._by_expiry.remove((ticket.expires_s, ticket.rank, ticket))
         return waiter
@@ -144,7 +144,10 @@ class WaitingQueue:
         fair_share = self.places[ticket.arrival.batch].fair_share(ticket)
         if fair_share is None:
             return
-        flow, totals = fair_share.enter(ticket.arrival), lanes.levels.get(ticket.level) if lanes else None
+        flow, totals = (
+            fair_share.enter(ticket.arrival.tenant),
+            lanes.levels.get(ticket.level) if lanes else None,
+        )
         current = totals.virtual_time if totals else fair_share.virtual_time
         # A backlogged flow keeps its virtual time, even if it lags. A flow with no waiters is raised to
         # the current virtual time, so idling earns no credit.
@@ -152,17 +155,26 @@ class WaitingQueue:
         fair_share.virtual_time = max(start, current)
         if totals:
             totals.virtual_time = fair_share.virtual_time
-        self._charges[ticket] = flow, tokens
-        flow.set_virtual_time(start + tokens / flow.weight)
+        self.charges[ticket] = flow, route, tokens
+        if route in flow.lanes:
+            flow.lanes[route].waiters.on_start(ticket.arrival.user, tokens)
+        flow.set_virtual_time(start + tokens / flow.tenant.weight)
 
     def settle(self, ticket: Ticket, tokens: float) -> None:
         """Correct its charge, now that the answer's length is known."""
-        if (charge := self._charges.pop(ticket, None)) is not None:
-            flow, charged_tokens = charge
-            flow.set_virtual_time(flow.virtual_time + (tokens - charged_tokens) / flow.weight)
+        if (charge := self.charges.pop(ticket, None)) is not None:
+            flow, route, charged_tokens = charge
+            if route in flow.lanes:
+                flow.lanes[route].waiters.settle(ticket.arrival.user, tokens - charged_tokens)
+            flow.set_virtual_time(flow.virtual_time + (tokens - charged_tokens) / flow.tenant.weight)
+
+    def keep_routes(self, routes: Container[Route]) -> None:
+        """Forget what was learned of the others, on which nobody may wait."""
+        self.lanes = {route: lanes for route, lanes in self.lanes.items() if route in routes}
+        self._batch_floor.forget_dropped_models()
 
     def _own_lane(self, ticket: Ticket, route: Route) -> Lane | None:
         arrival = ticket.arrival
         fair_share = self.places[arrival.batch].fair_share(ticket)
-        flow = fair_share.waiting.get((arrival.tenant.name, arrival.user)) if fair_share else None
+        flow = fair_share.waiting.get(arrival.tenant.name) if fair_share else None
         return flow.lanes.get(route) if flow else None

@@ -24,6 +24,9 @@ class Model:
         self.context_tiers: tuple[int, ...] = ()  # the context lengths of its engines, ascending
         self.tokens_per_byte = Ratio(PRIOR_TOKENS_PER_BYTE)
         self.traffic = Traffic()
+        self.missing_routes: dict[bytes, dict[str, float]] = {}  # by path: each engine, and until when
+        self.is_orphan = False  # its engines were removed
+        self.is_dropped = False  # it is no longer listed, though requests may still refer to it
 
     def estimate_tokens(self, size: Size) -> int:
         if size.counted_tokens and not size.text_bytes:

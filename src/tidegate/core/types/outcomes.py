@@ -35,6 +35,9 @@ class Reason(StrEnum):
     NO_BUCKET = "no_bucket"
 
 
+FOR_LOAD = frozenset((Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.DISPLACED, Reason.DEADLINE))
+
+
 class Refusal(Struct, frozen=True, gc=False):
     reason: Reason
     retry_after_s: float

@@ -11,6 +11,7 @@ class ModelCard:
     name: str
     context_tokens: int | None = None
     parent: str | None = None  # an adapter's base model
+    aliases: tuple[str, ...] = ()  # other names that its engine answers to
 
 
 @dataclass(frozen=True, slots=True)

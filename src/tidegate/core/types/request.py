@@ -36,6 +36,7 @@ class Arrival(Struct, frozen=True, gc=False):
     session: str | None = None
     from_agent: bool = False  # by its client's headers
     pinned_engine: str | None = None  # the only engine that can serve it
+    path: bytes = b""  # which an engine may lack; empty if its 404 could mean something else
 
     @property
     def generates(self) -> bool:

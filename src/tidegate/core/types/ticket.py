@@ -9,6 +9,7 @@ from tidegate.core.types.model import Model
 from tidegate.core.types.order import Level, Rank
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival, Size
+from tidegate.core.types.setbacks import Setbacks
 from tidegate.core.types.turn import Turn, Warmth
 
 
@@ -67,8 +68,7 @@ class Ticket(Struct, eq=False):
     is_sample: bool = True  # of its model's traffic
 
     # The retry rule's.
-    failures: int = 0
-    failed_engine: str | None = None
+    setbacks: Setbacks | None = None  # once an attempt has failed
     answer_begun: bool = False  # its client has been sent a byte
 
     @property

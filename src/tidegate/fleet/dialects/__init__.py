@@ -19,6 +19,6 @@ _BY_OWNER = {"vllm": Vllm, "sglang": Sglang, "llamacpp": LlamaServer, "tidegate"
 async def detect(owners: Collection[str | None], probe: Probe) -> type[Dialect]:
     """`owners` are the `owned_by` values in /v1/models."""
     for owner, dialect in _BY_OWNER.items():
-        if owner in owners:
+        if any(each and each.partition("-frontend")[0] == owner for each in owners):  # as `vllm-frontend-rs`
             return dialect
     return Ollama if await is_ollama(probe) else Dialect  # last, as SGLang serves Ollama's routes too

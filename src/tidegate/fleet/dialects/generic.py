@@ -1,6 +1,8 @@
 """Any OpenAI-compatible server, and what the other dialects say differently."""
 
-from collections.abc import Collection, Mapping
+import math
+import time
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -10,6 +12,7 @@ from tidegate.core.types.reports import LoadReport, ModelCard, Role
 from tidegate.fleet.probe import Probe, ProbeError
 
 Amount = Annotated[int, Meta(ge=0)]
+STEADY_RANKS_S = 10.0
 
 
 class Dialect:
@@ -19,6 +22,8 @@ class Dialect:
     health_path = "/health"
     streams_usage = False  # whether `stream_options.include_usage` is safe to add
     needs_priority = False  # whether the engine's default priority differs from our 0
+    priority_header: bytes | None = None  # for routes whose body has no such field
+    speaks_ollama = False
     pairing: Literal["concurrent", "sequential"] | None = None
     reports_load = False
     reports_pending_prefill = False
@@ -27,13 +32,28 @@ class Dialect:
     role: Role | None = None
     max_sequences: int | None = None
     kv_capacity_tokens: int | None = None
+    is_asleep = False
+    loads_on_demand = True  # a model that it lists as unloaded
 
     def priority(self, priority: int) -> int | None:
         """The value for the body's `priority`. `None` removes the field, which a server may reject."""
         return None
 
-    def model_name(self, card: ModelCard) -> str:
-        return card.name
+    def priority_line(self, priority: int) -> bytes:
+        value = self.priority(priority) if priority or self.needs_priority else None
+        return (
+            b"%b: %d\r\n" % (self.priority_header, value)
+            if self.priority_header and value is not None
+            else b""
+        )
+
+    def adapter_fields(self, card: ModelCard, path: bytes) -> dict[str, str]:
+        """The fields that select this adapter. Raises `ApiError` if the route has none."""
+        return {"model": card.name}
+
+    def warning(self) -> str | None:
+        """About how the engine was started."""
+        return None
 
     def context_tokens(self, model: str) -> int | None:
         """For a model whose entry in /v1/models does not say."""
@@ -47,12 +67,28 @@ class Dialect:
         return None
 
 
-def total(by_rank: Mapping[str, float], ranks: Collection[str]) -> int | None:
+class RankCount:
+    """Owns the number of ranks in a complete report. Engines can scale down, so a lasting loss counts."""
+
+    def __init__(self) -> None:
+        self.expected = self._seen = 1
+        self._seen_since_s = math.inf
+
+    def update(self, seen: int) -> int:
+        now = time.monotonic()
+        if seen != self._seen or self._seen_since_s > now:
+            self._seen, self._seen_since_s = seen, now
+        if seen > self.expected or (seen and now - self._seen_since_s >= STEADY_RANKS_S):
+            self.expected = seen
+        return self.expected
+
+
+def total(by_rank: Mapping[str, float], ranks: int) -> int | None:
     """`None` for a metric that no rank has. Raises if only some ranks have it."""
     if not by_rank:
         return None
-    if len(by_rank) < len(ranks):
-        raise ProbeError(f"only {len(by_rank)} of {len(ranks)} ranks reported their load")
+    if len(by_rank) < ranks:
+        raise ProbeError(f"only {len(by_rank)} of {ranks} ranks reported their load")
     return round(sum(by_rank.values()))
 
 

@@ -14,6 +14,7 @@ class SlotSettings(Struct):
 
 class Props(Struct):
     total_slots: Amount = 0
+    models_autoload: bool = True  # where it routes among several models
     default_generation_settings: SlotSettings = field(default_factory=SlotSettings)
 
 
@@ -32,7 +33,7 @@ class LlamaServer(Dialect):
 
     async def inspect(self, probe: Probe) -> None:
         props = await probe.json("/props", Props)
-        self.max_sequences = props.total_slots or None
+        self.max_sequences, self.loads_on_demand = props.total_slots or None, props.models_autoload
         self._slot_tokens = props.default_generation_settings.n_ctx or None
 
     async def load(self, probe: Probe) -> LoadReport | None:

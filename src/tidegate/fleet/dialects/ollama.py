@@ -1,11 +1,19 @@
 """Ollama reports no load, and tells a model's context length only while the model is loaded."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from tidegate.fleet.dialects.generic import Amount, Dialect
 from tidegate.fleet.probe import Probe, ProbeError
 
 REMEMBERED_MODELS = 1024
+TAGS_PATH = "/api/tags"
+Entry = dict[str, Any]
+
+
+class Entries(Struct):
+    models: list[Entry] | None
 
 
 class Version(Struct):
@@ -22,14 +30,16 @@ class Loaded(Struct):
 
 
 class Ollama(Dialect):
-    """Also owns the context length of each model that it has seen loaded."""
+    """Also owns the context length of each model that it has seen loaded, and its last list of tags."""
 
     name = "ollama"
     health_path = "/"
     streams_usage = True
+    speaks_ollama = True
 
     def __init__(self) -> None:
         self._contexts: dict[str, int] = {}
+        self.tags: list[Entry] = []
 
     def context_tokens(self, model: str) -> int | None:
         return self._contexts.get(model) or None
@@ -39,6 +49,7 @@ class Ollama(Dialect):
         if len(self._contexts) > REMEMBERED_MODELS:
             self._contexts.clear()
         self._contexts.update({model.name: model.context_length for model in loaded.models or ()})
+        self.tags = (await probe.json(TAGS_PATH, Entries)).models or []
 
 
 async def is_ollama(probe: Probe) -> bool:

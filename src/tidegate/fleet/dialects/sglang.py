@@ -3,17 +3,20 @@
 from msgspec import Struct
 
 from tidegate.core.types.reports import LoadReport, ModelCard, Role
-from tidegate.fleet.dialects.generic import Amount, Dialect, as_int32, total
+from tidegate.fleet.dialects.generic import Amount, Dialect, RankCount, as_int32, total
 from tidegate.fleet.probe import Probe, ProbeError
 from tidegate.fleet.prometheus import MetricsPage
+from tidegate.wire.errors import ApiError
 
 _ROLES: dict[str | None, Role] = {"null": "plain", "prefill": "prefill", "decode": "decode"}
+_TAKE_LORA_PATH = (b"/generate", b"/encode", b"/classify")  # and ignore `model`
 
 
 class ServerInfo(Struct):
     dp_size: int = 1
     enable_priority_scheduling: bool = False
     schedule_low_priority_values_first: bool = False
+    default_priority_value: int | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int | None = None
 
@@ -28,6 +31,12 @@ class RankLoad(Struct):
     num_unreceived_uncached_tokens: Amount = 0
     max_running_requests: Amount | None = None
     max_total_num_tokens: Amount | None = None
+    token_usage: float | None = None  # of its fullest pool, which may be that of the sliding windows
+
+    @property
+    def kv_tokens(self) -> int | None:
+        fullest_tokens = round(min(self.token_usage or 0, 1) * (self.max_total_num_tokens or 0))
+        return None if self.num_used_tokens is None else max(self.num_used_tokens, fullest_tokens)
 
 
 class Loads(Struct):
@@ -41,13 +50,15 @@ class Sglang(Dialect):
     health_path = "/ready"  # its /health generates a token
     streams_usage = True
     needs_priority = True
+    priority_header = b"x-override-priority"
+    speaks_ollama = True
     pairing = "concurrent"
     reports_load = True
     reports_pending_prefill = True
 
     def __init__(self) -> None:
         self._server: ServerInfo | None = None
-        self._ranks = 1
+        self._ranks = RankCount()
         self._has_loads_route = True
 
     def priority(self, priority: int) -> int | None:
@@ -55,8 +66,27 @@ class Sglang(Dialect):
             return None
         return as_int32(priority if self._server.schedule_low_priority_values_first else -priority)
 
-    def model_name(self, card: ModelCard) -> str:
-        return f"{card.parent}:{card.name}" if card.parent else card.name
+    def adapter_fields(self, card: ModelCard, path: bytes) -> dict[str, str]:
+        if path.startswith(b"/api/"):
+            raise ApiError(
+                400, "SGLang would ignore the adapter on this route. Use /v1/chat/completions.", "model"
+            )
+        return {"model": f"{card.parent}:{card.name}"} | (
+            {"lora_path": card.name} if path in _TAKE_LORA_PATH else {}
+        )
+
+    def warning(self) -> str | None:
+        server = self._server
+        if (
+            server is None
+            or not server.enable_priority_scheduling
+            or server.default_priority_value is not None
+        ):
+            return None
+        return (
+            "ranks requests to /v1/messages last, unless it has SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES=1 "
+            "or --default-priority-value 0"
+        )
 
     async def inspect(self, probe: Probe) -> None:
         if self._server is not None:  # launch arguments last as long as the process
@@ -68,19 +98,18 @@ class Sglang(Dialect):
                 raise
             server = await probe.json("/get_server_info", ServerInfo)
         self._server = server
-        self._ranks = max(self._ranks, server.dp_size)
+        self._ranks.update(server.dp_size)
         self.role = _ROLES.get(server.disaggregation_mode)
         self.bootstrap_port = server.disaggregation_bootstrap_port or self.bootstrap_port
 
     async def load(self, probe: Probe) -> LoadReport | None:
         ranks = await self._rank_loads(probe)
-        self._ranks = max(self._ranks, len(ranks))
-        if len(ranks) < self._ranks:
-            raise ProbeError(f"only {len(ranks)} of {self._ranks} ranks reported their load")
+        if len(ranks) < (expected := self._ranks.update(len(ranks))):
+            raise ProbeError(f"only {len(ranks)} of {expected} ranks reported their load")
 
         def summed(field: str, extra_field: str | None = None) -> int | None:
             values = {rank: getattr(load, field) for rank, load in ranks.items()}
-            amount = total({rank: value for rank, value in values.items() if value is not None}, ranks)
+            amount = total({rank: value for rank, value in values.items() if value is not None}, expected)
             return amount if amount is None or extra_field is None else amount + (summed(extra_field) or 0)
 
         self.max_sequences = summed("max_running_requests") or None
@@ -88,7 +117,7 @@ class Sglang(Dialect):
         return LoadReport(
             running=summed("num_running_reqs"),
             waiting=summed("num_waiting_reqs", "num_unreceived_reqs"),
-            kv_tokens=summed("num_used_tokens"),
+            kv_tokens=summed("kv_tokens"),
             pending_prefill_tokens=summed("num_waiting_uncached_tokens", "num_unreceived_uncached_tokens"),
         )
 
@@ -111,10 +140,12 @@ def _loads_from_metrics(page: MetricsPage) -> dict[str, RankLoad]:
         ("sglang:num_queue_reqs", "num_waiting_reqs"),
         ("sglang:num_used_tokens", "num_used_tokens"),
         ("sglang:max_total_num_tokens", "max_total_num_tokens"),
+        ("sglang:token_usage", "token_usage"),
     ):
         for sample in page.samples(gauge):
             labels = sample.labels()
             # Each priority has a series beside the total, and tensor-parallel ranks repeat one another.
             if not labels.get("priority"):
-                setattr(ranks.setdefault(labels.get("dp_rank", "0"), RankLoad()), field, round(sample.value))
+                value = sample.value if field == "token_usage" else round(sample.value)
+                setattr(ranks.setdefault(labels.get("dp_rank", "0"), RankLoad()), field, value)
     return ranks

@@ -1,27 +1,32 @@
 """vLLM: load and capacity come from /metrics, with one series for each data-parallel rank."""
 
 from tidegate.core.types.reports import LoadReport
-from tidegate.fleet.dialects.generic import Dialect, as_int32, total
+from tidegate.fleet.dialects.generic import Dialect, RankCount, as_int32, total
 from tidegate.fleet.probe import Probe, ProbeError
 from tidegate.fleet.prometheus import MetricsPage
 
 
 class Vllm(Dialect):
-    """Also owns the largest set of ranks seen, by which it tells an incomplete report."""
+    """Also owns the number of ranks, by which it tells an incomplete report."""
 
     name = "vllm"
     streams_usage = True
     pairing = "sequential"
     reports_load = True
+    priority_header = b"x-vllm-priority"
 
     def __init__(self) -> None:
-        self._most_ranks: set[str] = set()
+        self._ranks = RankCount()
 
     def priority(self, priority: int) -> int | None:
         return as_int32(priority)
 
     async def load(self, probe: Probe) -> LoadReport | None:
         page = MetricsPage(await probe.get("/metrics"))
+        sleep_states = page.samples("vllm:engine_sleep_state")
+        self.is_asleep = any(
+            not each.value and each.labels().get("sleep_state") == "awake" for each in sleep_states
+        )
         running = _by_rank(page, "vllm:num_requests_running")
         waiting = _by_rank(page, "vllm:num_requests_waiting")
         usage = _by_rank(page, "vllm:kv_cache_usage_perc") or _by_rank(page, "vllm:gpu_cache_usage_perc")
@@ -29,9 +34,9 @@ class Vllm(Dialect):
             raise ProbeError("/metrics has none of vLLM's gauges")
         caches = [sample.labels() for sample in page.samples("vllm:cache_config_info")]
         seen = {*running, *waiting, *usage, *(cache["engine"] for cache in caches if "engine" in cache)}
-        ranks = self._most_ranks = max(seen, self._most_ranks, key=len)
-        rank_tokens = _rank_capacity_tokens(caches[0], len(ranks)) if caches else 0
-        self.kv_capacity_tokens = rank_tokens * len(ranks) or None
+        ranks = self._ranks.update(len(seen))
+        rank_tokens = _rank_capacity_tokens(caches[0], ranks) if caches else 0
+        self.kv_capacity_tokens = rank_tokens * ranks or None
         used_tokens = total({rank: share * rank_tokens for rank, share in usage.items()}, ranks)
         return LoadReport(
             running=total(running, ranks),

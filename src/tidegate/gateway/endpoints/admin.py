@@ -18,8 +18,7 @@ from tidegate.fleet.registry import Registry
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.endpoints.status.engines import read_engine, read_engines
 from tidegate.gateway.http.messages import HttpRequest, Reply, json_reply
-from tidegate.wire.body import invalid_json
-from tidegate.wire.errors import ApiError
+from tidegate.wire.errors import ApiError, invalid_json
 
 log = logging.getLogger("tidegate")
 _is_key = re.compile(r"[ -~]+").fullmatch

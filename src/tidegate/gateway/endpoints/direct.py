@@ -1,25 +1,33 @@
 """Routes that skip the queue: counting tokens, and reading or cancelling a stored response."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from msgspec import structs
 
 from tidegate.config.serve import ServeConfig
-from tidegate.fleet.probe import read_at_most
+from tidegate.core.types.setbacks import Blame
+from tidegate.fleet.dialects.ollama import Ollama
+from tidegate.fleet.probe import MISSING_ROUTE_STATUSES, OWN_LIMITS, read_at_most
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.engine_connection import IDLE_S
 from tidegate.gateway.http.messages import HttpRequest, Reply, request_id, text_header_lines
-from tidegate.gateway.relay.catalog import Catalog
+from tidegate.gateway.http.open_files import out_of_files_error
+from tidegate.gateway.intake.catalog import Catalog
+from tidegate.gateway.intake.offload import LARGE_BODY_BYTES, Offload
+from tidegate.gateway.relay.failures import blame_for
 from tidegate.gateway.relay.keys import Caller
-from tidegate.gateway.relay.offload import LARGE_BODY_BYTES, Offload
-from tidegate.gateway.relay.outgoing import forwarded
+from tidegate.gateway.relay.outgoing import forwarded, model_changes
 from tidegate.gateway.relay.refusals import no_engine_error
-from tidegate.gateway.relay.response_owners import ResponseOwners
-from tidegate.wire.apis import Api
-from tidegate.wire.body import edit, outline, read_fields
+from tidegate.gateway.relay.stored_responses import StoredResponses, swapped
+from tidegate.wire.answers import previous_id_in
+from tidegate.wire.apis import OLLAMA, Api
+from tidegate.wire.edits import edit
 from tidegate.wire.errors import ApiError
+from tidegate.wire.requests.body import outline, read_fields
 
 MAX_ANSWER_BYTES = 256 * 2**20
 MAX_ENGINES_ASKED = 64
@@ -33,58 +41,99 @@ class Direct:
         config: ServeConfig,
         workers: Mapping[str, Worker],
         catalog: Catalog,
-        response_owners: ResponseOwners,
+        stored_responses: StoredResponses,
         offload: Offload,
     ) -> None:
         self.config = config
         self._workers, self._catalog = workers, catalog
-        self._response_owners, self._offload = response_owners, offload
+        self._stored_responses, self._offload = stored_responses, offload
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S)
         self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def ask_any_engine(self, http: HttpRequest, api: Api) -> Reply:
+    async def ask_any_engine(self, http: HttpRequest, api: Api, caller: Caller) -> Reply:
         workers = [worker for worker in self._workers.values() if worker.engine.ready]
-        if http.method == b"POST":
-            is_large = len(http.body) > LARGE_BODY_BYTES
-            fields, spans = (
-                await self._offload.run(partial(outline, api), http.body)
-                if is_large
-                else (read_fields(api, http.body), None)
-            )
-            model = self._catalog.resolve(fields.model)
-            if fields.model is None:
-                http.body = b"".join(edit(http.body, {"model": msgspec.json.encode(model)}, spans))
-            workers = [w for w in workers if any(card.name == model for card in w.engine.info.models)]
-        return await self._first_answer(http, sorted(workers, key=lambda worker: worker.engine.sequences))
+        workers.sort(key=lambda worker: worker.engine.sequences)
+        if api is OLLAMA:  # SGLang has its routes too, and knows less
+            workers.sort(key=lambda worker: not isinstance(worker.dialect, Ollama))
+        if http.method != b"POST":
+            return await self.first_answer(http, workers)
+        if len(http.body) > LARGE_BODY_BYTES:
+            fields, spans = await self._offload.run(partial(outline, api, b""), http.body)
+        else:
+            fields, spans = read_fields(api, http.body), None
+        model, common = self._catalog.resolve(fields.model), fields.without_hosts()
+        if fields.previous_response_id:
+            stored = self._stored_responses.find(fields.previous_response_id, caller)
+            common["previous_response_id"] = msgspec.json.encode(stored.engine_id)
 
-    async def ask_for_stored(self, http: HttpRequest, answer_id: str, caller: Caller) -> Reply:
-        holder = self._response_owners.engine_of(answer_id, caller)
-        workers = [w for w in self._workers.values() if w.engine.healthy and holder in (None, w.url)]
-        return await self._first_answer(http, workers)
+        def edited_for(worker: Worker) -> HttpRequest:
+            changes = common | model_changes(worker, model, fields.model, b"")
+            return structs.replace(http, body=b"".join(edit(http.body, changes, spans))) if changes else http
 
-    async def _first_answer(self, http: HttpRequest, workers: list[Worker]) -> Reply:
-        """Ask each in turn until one answers other than 404: only some may know a route or an id."""
-        reply, failure = None, no_engine_error()
+        return await self.first_answer(
+            http, [each for each in workers if model in each.engine.cards], edited_for
+        )
+
+    async def ask_for_stored(self, http: HttpRequest, public_id: str, caller: Caller) -> Reply:
+        engine_id, holder = self._stored_responses.find(public_id, caller)
+        http = structs.replace(
+            http, target=http.target.replace(public_id.encode(), quote(engine_id, "").encode(), 1)
+        )
+        asked: list[Worker] = []
+
+        def noted(worker: Worker) -> HttpRequest:
+            asked.append(worker)
+            return http
+
+        workers = [
+            each for each in self._workers.values() if each.engine.healthy and holder in (None, each.url)
+        ]
+        reply = await self.first_answer(http, workers, noted)
+        if reply.status != 200:
+            return reply
+        ids = (engine_id, previous_id_in(reply.body))
+        swaps = self._stored_responses.note(ids, asked[-1].url, caller)
+        return structs.replace(reply, body=swapped(reply.body, swaps))
+
+    async def first_answer(
+        self, http: HttpRequest, workers: list[Worker], prepare: Callable[[Worker], HttpRequest] | None = None
+    ) -> Reply:
+        """Ask each in turn until one can answer: only some may know a route or an id, or have time."""
+        errors: list[Reply] = []
+        failure = no_engine_error()
         for worker in workers[:MAX_ENGINES_ASKED]:
             try:
-                reply = await self._ask(http, worker)
-            except (aiohttp.ClientError, TimeoutError) as error:
-                failure = ApiError(502, f"The engine gave no answer ({type(error).__name__}).")
+                reply = await self.ask(prepare(worker) if prepare else http, worker)
+            except ApiError as error:
+                failure = error
                 continue
-            if reply.status != 404:
-                break
-        if reply is None:
+            if reply.status < 300 or blame_for(reply) is Blame.REQUEST:
+                return reply
+            errors.append(reply)
+        if not errors:
             raise failure
-        return reply
+        return min(errors, key=lambda reply: reply.status in MISSING_ROUTE_STATUSES)
+
+    async def ask(self, http: HttpRequest, worker: Worker) -> Reply:
+        """Raises `ApiError` if it gives no answer."""
+        try:
+            return await self._ask(http, worker)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if isinstance(error, OSError) and error.errno in OWN_LIMITS:
+                raise out_of_files_error() from None
+            raise ApiError(502, f"The engine gave no answer ({type(error).__name__}).") from None
 
     async def _ask(self, http: HttpRequest, worker: Worker) -> Reply:
         own_id, config = request_id(http), self.config
-        headers = {name.decode(): value.decode(errors="replace") for name, value in forwarded(http.headers)}
+        headers = {
+            name.decode(errors="replace"): value.decode(errors="replace")
+            for name, value in forwarded(http.headers)
+        }
         async with self._session.request(
-            http.method.decode(),
+            "GET" if http.method == b"HEAD" else http.method.decode(),
             worker.url + http.target.decode(errors="replace"),
             data=http.body or None,
             timeout=aiohttp.ClientTimeout(

@@ -5,11 +5,11 @@ from urllib.parse import unquote
 
 from tidegate.core.types.model import Model
 from tidegate.gateway.http.messages import HttpRequest, Reply, json_reply
-from tidegate.gateway.relay.catalog import Catalog
+from tidegate.gateway.intake.catalog import Catalog
 
 
 def list_models(catalog: Catalog, created: int, http: HttpRequest) -> Reply:
-    if name := unquote(http.path.removeprefix(b"/v1/models").removeprefix(b"/")):
+    if name := unquote(http.path.removeprefix(b"/v1").removeprefix(b"/models").removeprefix(b"/")):
         return json_reply(_entry(catalog.models[catalog.resolve(name)], created))
     return json_reply({"object": "list", "data": [_entry(each, created) for each in catalog.models.values()]})
 

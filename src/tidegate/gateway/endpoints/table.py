@@ -1,10 +1,14 @@
 """The table of routes. Only the public ones answer without a key."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec import structs
+
+from tidegate.fleet.worker import Worker
+from tidegate.gateway.endpoints import ollama
 from tidegate.gateway.endpoints.admin import Admin
 from tidegate.gateway.endpoints.direct import Direct
 from tidegate.gateway.endpoints.health import Health
@@ -12,8 +16,9 @@ from tidegate.gateway.endpoints.metrics import MetricsEndpoint
 from tidegate.gateway.endpoints.status.page import StatusPage
 from tidegate.gateway.http.messages import HttpRequest, Reply, Sink, header_text
 from tidegate.gateway.http.tasks import Job, Tasks
+from tidegate.gateway.intake.intake import Intake
+from tidegate.gateway.intake.unpacking import Unpacker
 from tidegate.gateway.observe.counters import Counters
-from tidegate.gateway.relay.intake import Intake
 from tidegate.gateway.relay.keys import Keyring
 from tidegate.gateway.relay.rejections import reject
 from tidegate.wire import apis
@@ -32,6 +37,15 @@ def public_routes(health: Health, metrics: MetricsEndpoint) -> dict[bytes, Handl
         b"/ready": health.ready,
         b"/readyz": health.ready,
         b"/metrics": metrics.page,
+    }
+
+
+def list_routes(models: Handler, workers: Mapping[str, Worker], direct: Direct) -> dict[bytes, Handler]:
+    return {
+        b"/v1/models": models,
+        b"/models": models,
+        b"/": lambda _: ollama.greeting(workers),
+        **dict.fromkeys(ollama.PATHS, partial(ollama.merged_list, direct, workers)),
     }
 
 
@@ -56,7 +70,8 @@ class Router:
     keyring: Keyring
     intake: Intake
     direct: Direct
-    models: Handler
+    unpacker: Unpacker
+    lists: dict[bytes, Handler]  # of models
     status_page: Handler
     public: dict[bytes, Handler]
     admin: dict[bytes, dict[bytes, Handler]]
@@ -68,8 +83,16 @@ class Router:
             return self._reject(sink, http, http.error)
         api = apis.QUEUED.get(http.path)
         try:
-            if api is not None and http.method == b"POST":
+            if b"content-encoding" in http.headers and http.method == b"POST":
+                self.keyring.check_upload(http.headers)
+                job = self.unpacker.job(http, partial(self.handle, sink))
+                self.tasks.respond(sink, http, job, partial(self._reject, sink, http))
+            elif api is not None and http.method == b"POST":
                 self.intake.take_in(sink, http, api, self.keyring.identify(http.headers, http.address))
+            elif (path := http.path.rstrip(b"/")) and path != http.path:  # engines redirect to it
+                self.handle(
+                    sink, structs.replace(http, path=path, target=path + http.target[len(http.path) :])
+                )
             elif isinstance(answer := self._answer(http), Reply):
                 sink.reply(answer)
             else:
@@ -90,11 +113,13 @@ class Router:
                 raise _wrong_method(http)
             return self.admin[path][method](http)
         caller = self.keyring.identify(http.headers, http.address)
-        if method == b"GET" and (path == b"/v1/models" or path.startswith(b"/v1/models/")):
-            return self.models(http)
+        if method == b"GET" and (
+            lister := self.lists.get(b"/v1/models" if path.startswith(b"/v1/models/") else path)
+        ):
+            return lister(http)
         if (api := apis.DIRECT.get((method, path))) is not None:
             self.tasks.require_room()
-            return self.direct.ask_any_engine(http, api)
+            return self.direct.ask_any_engine(http, api, caller)
         if stored := _STORED.fullmatch(b"%b %b" % (method, path)):
             self.tasks.require_room()
             return self.direct.ask_for_stored(http, (stored[1] or stored[2]).decode(), caller)

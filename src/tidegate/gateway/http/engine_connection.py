@@ -10,9 +10,11 @@ from typing import Protocol, cast
 
 import httptools
 
+from tidegate.fleet.probe import OWN_LIMITS
 from tidegate.fleet.worker import Worker
+from tidegate.gateway.http.open_files import OpenFiles
 from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES, RunQueue
-from tidegate.wire.body import Buffer
+from tidegate.wire.lax_json import Buffer
 
 log = logging.getLogger("tidegate")
 IDLE_S = 4.0  # engines close theirs after five seconds, and reuse must not race that
@@ -29,6 +31,10 @@ class Receiver(Protocol):
 
     def on_broken(self, cause: str) -> None: ...
 
+    def on_unreachable(self, cause: str) -> None: ...
+
+    def on_out_of_files(self) -> None: ...
+
     def on_timeout(self) -> None: ...
 
 
@@ -38,6 +44,7 @@ class EngineConnections:
     def __init__(self, loop: asyncio.AbstractEventLoop, run_queue: RunQueue) -> None:
         self.loop = loop
         self.run_queue = run_queue
+        self.open_files = OpenFiles()
         self.all: set[EngineConnection] = set()
         self.idle: dict[Worker, dict[EngineConnection, None]] = {}
 
@@ -219,12 +226,20 @@ class EngineConnection(asyncio.Protocol):
                 )
         except OSError as error:
             self._connecting = None
-            timed_out = isinstance(error, TimeoutError)
-            self._break(
-                f"did not accept a connection within {self._connect_s:g} s"
-                if timed_out
-                else f"could not be reached ({error})"
-            )
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        receiver = self._receiver
+        self.close()
+        if receiver is None:
+            return
+        if error.errno in OWN_LIMITS:
+            self._owner.open_files.warn(monotonic())
+            receiver.on_out_of_files()
+        elif isinstance(error, TimeoutError):
+            receiver.on_unreachable(f"did not accept a connection within {self._connect_s:g} s")
+        else:
+            receiver.on_unreachable(f"could not be reached ({error})")
 
     def _release(self) -> None:
         # If the engine answered before it had read the whole request, the connection cannot be reused.

@@ -33,6 +33,10 @@ class HttpRequest(Struct):
     takes_chunks: bool
     error: ApiError | None = None  # why it could not be read
 
+    @property
+    def content_type(self) -> bytes:
+        return self.headers.get(b"content-type", b"")
+
 
 class Reply(Struct, frozen=True, gc=False):
     status: int

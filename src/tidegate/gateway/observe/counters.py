@@ -3,7 +3,8 @@
 import logging
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import astuple, dataclass
 
 from tidegate.config.serve import ServeConfig
 from tidegate.core.types.outcomes import Outcome, Reason
@@ -58,6 +59,7 @@ class Counters:
         self.queue_wait, self.first_token, self.token_gap = Histogram(), Histogram(), Histogram()
         self.by_tenant: dict[str, Totals] = {}
         self.by_model: dict[str, Totals] = {}
+        self.of_dropped_models = Totals()
         self._warned: Counter[str] = Counter()
         self._warned_s = -WARNING_EVERY_S
         self.configure(config)
@@ -106,6 +108,12 @@ class Counters:
             self.first_token.add(receipt.first_token_s)
             if (gaps := receipt.output_tokens / receipt.sequences - 1) >= 1:
                 self.token_gap.add((receipt.end_s - receipt.first_token_s) / gaps)
+
+    def keep_models(self, names: Container[str]) -> None:
+        """Without the others' series, the totals of all models must still never fall."""
+        for name in [name for name in self.by_model if name not in names]:
+            both = zip(astuple(self.of_dropped_models), astuple(self.by_model.pop(name)), strict=True)
+            self.of_dropped_models = Totals(*map(sum, both))
 
     def flush(self, now: float) -> None:
         for writer in self.logs.writers:

@@ -13,7 +13,7 @@ from tidegate.config.serve import ServeConfig
 from tidegate.core.types.model import PRIOR_TOKENS_PER_BYTE
 from tidegate.core.types.receipt import Receipt
 from tidegate.gateway.http.messages import HttpRequest, header_text
-from tidegate.gateway.observe.line_writer import LineWriter
+from tidegate.logs import LineWriter
 from tidegate.wire.errors import ApiError
 from tidegate.wire.request_log import RequestRecord
 

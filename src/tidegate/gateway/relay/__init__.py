@@ -1,1 +1,1 @@
-"""The way of an inference request: from intake, through its attempts on engines, to its answer."""
+"""An inference request, through its attempts on engines to its answer."""

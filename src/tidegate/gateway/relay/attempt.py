@@ -16,46 +16,31 @@ from msgspec import Struct
 from tidegate.core.decisions import Start
 from tidegate.core.engines.state import Flight
 from tidegate.core.types.outcomes import Usage
+from tidegate.core.types.setbacks import Blame
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.engine_connection import EngineConnection, EngineConnections
 from tidegate.gateway.http.messages import HOP_BY_HOP, Reply, header_lines
-from tidegate.gateway.relay.outgoing import INCLUDE_USAGE, Changes, Outgoing
-from tidegate.wire.answers import read_answer
+from tidegate.gateway.http.open_files import out_of_files_error
+from tidegate.gateway.relay.failures import Failure, blame_for
+from tidegate.gateway.relay.outgoing import INCLUDE_USAGE, Outgoing
+from tidegate.wire.answers import first_id, read_answers, total_usage
 from tidegate.wire.apis import Api
+from tidegate.wire.edits import Changes
 from tidegate.wire.errors import ApiError
-from tidegate.wire.streams import EventStream, EventTooLarge
+from tidegate.wire.streams import EventStream, EventTooLarge, is_ping
 
 MAX_HELD_BYTES = 4 * 2**20  # a longer answer is passed on unread
-OPENING_HELD_S = 0.5  # a bare opening event waits this long for a token, or an error, to follow
-BUSY_STATUSES = (429, 503)
+OPENING_HELD_S = 0.5  # a bare opening event or a ping waits this long for a token, or an error, to follow
 _DROPPED = HOP_BY_HOP | {b"x-request-id", b"x-tidegate-engine", b"server"}
-
-
-class Blame(Enum):
-    """Whose fault a failure is."""
-
-    BUSY_ENGINE = auto()
-    BROKEN_ENGINE = auto()
-    REQUEST = auto()
-
-    @classmethod
-    def of_status(cls, status: int) -> "Blame":
-        if status in BUSY_STATUSES:
-            return cls.BUSY_ENGINE
-        return cls.BROKEN_ENGINE if status >= 500 else cls.REQUEST
-
-
-class Failure(Struct):
-    flight: Flight
-    blame: Blame
-    error: Reply | ApiError | None  # the engine's own answer, or our words; None if `last_events` tell it
-    last_events: bytes = b""
 
 
 class AttemptListener(Protocol):
     """An attempt ends with one call of `on_whole_answer`, `on_stream_end` or `on_failure`."""
 
     def on_whole_answer(self, reply: Reply, answer_id: object) -> None: ...
+
+    def on_ping(self, headers: bytes, data: bytes) -> None:
+        """The engine keeps a stream alive that has not begun."""
 
     def on_stream_begin(self, status: int, headers: bytes, data: bytes, answer_id: object) -> None: ...
 
@@ -77,7 +62,7 @@ class Engines:
 
 
 class Phase(Enum):
-    HOLDING = auto()  # the listener has been given nothing
+    HOLDING = auto()  # the listener has been given nothing but pings
     RELAYING = auto()
 
 
@@ -90,6 +75,7 @@ class Attempt(Struct, eq=False):
     _engines: Engines
     worker: Worker
     _start: Start
+    _flight: Flight
     _api: Api
     _listener: AttemptListener
     _holds_opening: bool  # until the first token, as the client is kept alive meanwhile
@@ -99,6 +85,7 @@ class Attempt(Struct, eq=False):
     _status: int = 0
     _headers: bytes = b""
     _held: bytearray = bytearray()
+    _held_ping: bytes | None = b""  # `None` once pings pass
     _hides_usage: bool = False
     _stream: EventStream | None = None  # None for an answer that is one body
     _connection: EngineConnection | None = None
@@ -106,10 +93,13 @@ class Attempt(Struct, eq=False):
 
     def send(self, request: Outgoing, pairing: Changes) -> None:
         """Raises `ApiError` if the body cannot be edited."""
-        engines, worker, start = self._engines, self.worker, self._start
-        changes = request.changes_for(worker.dialect, start.ticket.model.card) | pairing
+        engines, worker = self._engines, self.worker
+        changes = request.changes_for(worker) | pairing
         self._hides_usage = changes.get("stream_options") is INCLUDE_USAGE
-        message, timeout_s = request.message_for(worker, changes), start.first_output_timeout_s(start.flight)
+        message, timeout_s = (
+            request.message_for(worker, changes),
+            self._start.first_output_timeout_s(self._flight),
+        )
         self._connection = engines.connections.send(
             worker, message, self, engines.connect_timeout_s, timeout_s
         )
@@ -142,8 +132,12 @@ class Attempt(Struct, eq=False):
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self._status, self._headers = status, header_lines(headers, _DROPPED)
         kind = headers.get(b"content-type", b"")
-        if status == 200 and kind.startswith((b"text/event-stream", b"application/x-ndjson")):
-            self._stream = EventStream(self._api, kind.startswith(b"application"), self._hides_usage)
+        json_lines = self._api.is_json and kind.startswith(
+            b"application/x-ndjson"
+        )  # Ollama's text has it too
+        if status == 200 and (json_lines or kind.startswith(b"text/event-stream")):
+            samples = self._start.ticket.arrival.sequences
+            self._stream = EventStream(self._api, json_lines, self._hides_usage, samples)
 
     def on_data(self, data: bytes, complete: bool) -> None:
         stream, connection, now = self._stream, self._connection, monotonic()
@@ -163,14 +157,14 @@ class Attempt(Struct, eq=False):
         tokens = stream.tokens
         if complete:
             events += stream.flush()
-        elif stream.started:
+        elif tokens or (stream.started and events and not is_ping(events)):  # a stuck engine still pings
             connection.deadline_s = now + self._start.timeouts.idle_s
         if self._phase is HOLDING:
             if not self._hold_events(stream, events, complete):
                 return None
             events = b""
         self._listener.on_stream_data(events, tokens, now)
-        if complete or stream.error:
+        if complete or stream.error or stream.is_aborted:
             self._end_events(stream)
         return None
 
@@ -178,16 +172,23 @@ class Attempt(Struct, eq=False):
         if self._phase is RELAYING and self.has_closing_event:
             return self._listener.on_stream_end(b"")
         self._engines.suspect(self.worker)
-        return self._fail(ApiError(502, f"The engine {cause}."))
+        return self._fail(Blame.BROKEN_ENGINE, 502, cause)
+
+    def on_unreachable(self, cause: str) -> None:
+        self._engines.suspect(self.worker)
+        self._fail(Blame.UNREACHABLE_ENGINE, 502, cause)
+
+    def on_out_of_files(self) -> None:
+        self._listener.on_failure(Failure(self._flight, Blame.GATEWAY, out_of_files_error()))
 
     def on_timeout(self) -> None:
         start, stream = self._start, self._stream
         if stream.started if stream else self._held or self._phase is RELAYING:
             cause = f"was silent for {start.timeouts.idle_s:g} s in the middle of its answer"
         else:
-            awaited = "first token" if start.flight.streams else "answer"
-            cause = f"sent no {awaited} within {start.first_output_timeout_s(start.flight):g} s"
-        self._fail(ApiError(504, f"The engine {cause}."))
+            awaited = "first token" if self._flight.streams else "answer"
+            cause = f"sent no {awaited} within {start.first_output_timeout_s(self._flight):g} s"
+        self._fail(Blame.BROKEN_ENGINE, 504, cause)
 
     # An answer that is one body.
 
@@ -201,51 +202,93 @@ class Attempt(Struct, eq=False):
         elif self._status < 300:
             self._listener.on_stream_end(data)
         else:
-            self._listener.on_failure(Failure(self._start.flight, Blame.REQUEST, None, data))
+            self._pass_error(Reply(self._status, b""), data)
 
     def _on_whole_body(self, body: bytes) -> None:
         if self._status >= 300:
-            return self._fail(Reply(self._status, body, self._headers))
-        answer = read_answer(body)
-        if (status := answer.error_status()) is not None:
-            return self._fail(Reply(status, body))
-        self.usage = answer.token_usage()
+            return self._pass_error(Reply(self._status, body, self._headers))
+        if not body and self._api.is_json:
+            return self.on_broken("sent an empty answer")
+        answers, usages = read_answers(body), []
+        for answer in answers:
+            if (status := answer.error_status()) is not None:
+                return self._pass_error(Reply(status, body))
+            if answer.is_aborted():
+                return self._fail_as_aborted()
+            if (usage := answer.token_usage()) is not None:
+                usages.append(usage)
+        self.usage = total_usage(usages, self._start.ticket.arrival.sequences)
         self.calls_tool = self._api.generates and self._api.tool_calls.are_in(body)
-        return self._listener.on_whole_answer(Reply(self._status, body, self._headers), answer.id)
+        return self._listener.on_whole_answer(Reply(self._status, body, self._headers), answers[0].id)
 
     # An answer that is a stream of events.
 
     def _hold_events(self, stream: EventStream, events: bytes, complete: bool) -> bool:
         """Take the events before the first token. Returns whether relaying has now begun."""
         if not stream.started and stream.error is not None:
-            self._fail(Reply(*stream.error))
-        elif not stream.started and complete and not stream.is_whole:
+            self._pass_error(Reply(*stream.error))
+        elif not stream.started and stream.is_aborted:
+            self._fail_as_aborted()
+        elif not stream.started and complete and not (stream.has_data and self._is_whole(stream)):
             self.on_broken("ended its stream without an answer")
-        else:
-            self._held += events if stream.has_data else b""
-            if stream.started or complete or len(self._held) > MAX_HELD_BYTES:
-                self._begin_relaying()
-            elif stream.has_data and self._opening_timer is None and not self._holds_opening:
-                loop = asyncio.get_running_loop()
-                self._opening_timer = loop.call_later(OPENING_HELD_S, self._begin_relaying)
+        elif stream.started or complete or len(self._held) > MAX_HELD_BYTES:
+            self._held += events
+            self._begin_relaying()
+        elif events:
+            self._hold_opening(events)
         return self._phase is RELAYING
+
+    def _hold_opening(self, events: bytes) -> None:
+        if not is_ping(events):
+            self._held += events
+        elif self._held_ping is None:
+            return self._listener.on_ping(self._headers, events)
+        else:
+            self._held_ping = events
+        if self._opening_timer is None:
+            self._opening_timer = asyncio.get_running_loop().call_later(
+                OPENING_HELD_S, self._on_opening_timer
+            )
+        return None
+
+    def _on_opening_timer(self) -> None:
+        self._opening_timer = None
+        if self._phase is RELAYING:
+            return
+        if self._held and not self._holds_opening:
+            self._begin_relaying()
+        elif ping := self._held_ping:
+            self._held_ping = None
+            self._listener.on_ping(self._headers, ping)
 
     def _end_events(self, stream: EventStream) -> None:
         if stream.error is not None:  # the engine's own error event has just been relayed
-            fault = Blame.BROKEN_ENGINE if stream.error[0] >= 500 else Blame.REQUEST
-            self._listener.on_failure(Failure(self._start.flight, fault, None))
-        elif stream.is_whole:
+            self._pass_error(Reply(*stream.error), b"")
+        elif stream.is_aborted:
+            self._fail_as_aborted()
+        elif self._is_whole(stream):
             self._listener.on_stream_end(b"")
         else:
-            self._fail(ApiError(502, "The engine ended its stream before the answer was complete."))
+            self._fail(Blame.BROKEN_ENGINE, 502, "ended its stream before the answer was complete")
+
+    def _is_whole(self, stream: EventStream) -> bool:
+        return stream.is_whole or self._flight is self._start.prefill_flight  # the answer is decode's to end
 
     # Either.
 
     def _begin_relaying(self) -> None:
-        if self._phase is HOLDING:
-            self._phase, answer_id = RELAYING, self._stream and self._stream.answer_id
-            self._listener.on_stream_begin(self._status, self._headers, bytes(self._held), answer_id)
-            self._held.clear()
+        self._phase, data = RELAYING, bytes(self._held)
+        self._held.clear()
+        answer_id = self._stream.answer_id if self._stream else first_id(data)
+        self._listener.on_stream_begin(self._status, self._headers, data, answer_id)
 
-    def _fail(self, error: Reply | ApiError) -> None:
-        self._listener.on_failure(Failure(self._start.flight, Blame.of_status(error.status), error))
+    def _pass_error(self, error: Reply, last_bytes: bytes | None = None) -> None:
+        self._listener.on_failure(Failure(self._flight, blame_for(error), error, last_bytes))
+
+    def _fail_as_aborted(self) -> None:
+        self._engines.suspect(self.worker)
+        self._fail(Blame.STOPPING_ENGINE, 502, "aborted the request, as it does when it is stopping")
+
+    def _fail(self, blame: Blame, status: int, cause: str) -> None:
+        engine = "prefill engine" if self._flight is self._start.prefill_flight else "engine"
+        self._listener.on_failure(Failure(self._flight, blame, ApiError(status, f"The {engine} {cause}.")))

@@ -2,7 +2,7 @@
 
     MEASURING --submit--> WAITING --Start--> CALLING --first good event--> RELAYING
                              |  ^----retry------' |                            ^
-                             '----> KEPT_ALIVE <--'  after a silence           |
+                             '----> KEPT_ALIVE <--'  after a silence or a ping |
                                         '-----------first good event-----------'
 
 KEPT_ALIVE goes on waiting, calling and retrying, but its status is sent, so an error can only be an event.
@@ -18,25 +18,29 @@ from tidegate.core.decisions import Refuse, Start
 from tidegate.core.engines.state import Flight
 from tidegate.core.types.outcomes import COMPLETED, Outcome
 from tidegate.core.types.request import Size
+from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.ticket import Ticket
 from tidegate.driver import Action, Driver
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import Reply, Sink, error_reply
 from tidegate.gateway.observe.counters import Counters
 from tidegate.gateway.observe.request_logs import Ended
-from tidegate.gateway.relay.attempt import Attempt, Blame, Engines, Failure
+from tidegate.gateway.relay.attempt import Attempt, Engines
+from tidegate.gateway.relay.failures import Failure
 from tidegate.gateway.relay.keep_alive import KeepAlive
-from tidegate.gateway.relay.outgoing import Changes, Outgoing
-from tidegate.gateway.relay.pairs import PrefillAttempt
+from tidegate.gateway.relay.outgoing import Outgoing
+from tidegate.gateway.relay.pairs import PrefillAttempt, can_hand_over
 from tidegate.gateway.relay.refusals import refusal_error
 from tidegate.gateway.relay.rejections import as_api_error
-from tidegate.gateway.relay.response_owners import ResponseOwners
+from tidegate.gateway.relay.stored_responses import StoredResponses, Swaps, swapped
 from tidegate.wire.answers import error_message
 from tidegate.wire.apis import OLLAMA
 from tidegate.wire.early_streams import EarlyStream, early_stream
+from tidegate.wire.edits import Changes
 from tidegate.wire.errors import ApiError
 
 _NO_STREAM = ApiError(502, "The engine was asked for a stream, and answered with one body.")
+_THE_CLIENTS = (Blame.REQUEST, Blame.MISSING_ROUTE)
 
 
 class State(Enum):
@@ -57,7 +61,7 @@ class Relay:
 
     driver: Driver
     engines: Engines
-    response_owners: ResponseOwners
+    stored_responses: StoredResponses
     counters: Counters
     call_soon: Callable[[Action], None]
     refusal_status: int
@@ -75,6 +79,7 @@ class Exchange:
         "_sink",
         "_start",
         "_status",
+        "_swaps",
         "_ticket",
         "_worker",
         "request",
@@ -90,6 +95,7 @@ class Exchange:
         self._attempt: Attempt | None = None
         self._prefill: PrefillAttempt | None = None
         self._keep_alive: KeepAlive | None = None
+        self._swaps: Swaps | None = None  # the ids that its client must not see as they are
         sink.responder = self
 
     # Intake calls these.
@@ -138,8 +144,16 @@ class Exchange:
     def on_whole_answer(self, reply: Reply, answer_id: object) -> None:
         if self.state is KEPT_ALIVE:
             return self._on_body_for_stream(reply.body)
-        self._note_owner(answer_id)
+        if self.request.api.stores_answers:
+            self._note_stored(answer_id)
         return self._reply(reply, COMPLETED)
+
+    def on_ping(self, headers: bytes, data: bytes) -> None:
+        if self.state is CALLING:
+            self._sink.start_stream(200, headers + self._own_headers(), data)
+            self.state, self._status = KEPT_ALIVE, 200
+        else:
+            self._sink.write(data)
 
     def on_stream_begin(self, status: int, headers: bytes, data: bytes, answer_id: object) -> None:
         is_open = self.state is KEPT_ALIVE
@@ -147,44 +161,47 @@ class Exchange:
             return self._reply(_NO_STREAM, Outcome.FAILED)
         driver, self.state, self._status = self._relay.driver, RELAYING, status
         driver.tell(driver.core.on_answer_begun, self._ticket)
+        if self.request.api.stores_answers:
+            data = swapped(data, self._note_stored(answer_id))
         self.request.drop_body()  # there will be no other attempt
-        self._note_owner(answer_id)
         if is_open:
             return self._sink.write(data)
         return self._sink.start_stream(status, headers + self._own_headers(), data)
 
     def on_stream_data(self, data: bytes, tokens: int, now: float) -> None:
-        self._sink.write(data)
+        self._sink.write(swapped(data, self._swaps) if self._swaps else data)
         if tokens and self._start is not None:
             self._relay.driver.on_tokens(self._start.flight, tokens, now)
             if self._keep_alive is not None:
                 self._keep_alive.last_sign_s = now
 
     def on_stream_end(self, data: bytes) -> None:
-        self._sink.end_stream(data)
+        self._sink.end_stream(swapped(data, self._swaps) if self._swaps else data)
         self._end(COMPLETED)
 
     def on_failure(self, failure: Failure) -> None:
         """If no retry follows, the client gets the engine's error unchanged, where there is one."""
-        driver, error = self._relay.driver, failure.error
-        culprit = None if failure.blame is Blame.REQUEST else failure.flight
-        busy = failure.blame is Blame.BUSY_ENGINE
+        driver, error, blame = self._relay.driver, failure.error, failure.blame
         if self.state is ENDED:
             return
-        if culprit is not None and driver.core.may_retry(culprit, busy):
+        if failure.last_bytes is not None and blame is Blame.BROKEN_ENGINE:
+            blame = (
+                Blame.REQUEST
+            )  # as when it cannot parse what the model wrote: no other engine can be asked
+        if driver.fail(failure.flight, blame):
             self._hang_up()
             if self.state is not KEPT_ALIVE:
                 self.state = WAITING
-            driver.tell(driver.core.retry, culprit, busy)
-        elif error is None:
-            self._sink.end_stream(failure.last_events)
-            self._end(Outcome.FAILED, culprit)
+            driver.tell(driver.core.retry, self._ticket)
+        elif failure.last_bytes is not None:
+            self._sink.end_stream(failure.last_bytes)
+            self._end(Outcome.FAILED)
         elif self.state is not RELAYING:
-            self._reply(error, Outcome.INVALID if culprit is None else Outcome.FAILED, culprit)
+            self._reply(error, Outcome.INVALID if blame in _THE_CLIENTS else Outcome.FAILED)
         elif isinstance(error, Reply):
-            self._break_off(ApiError(502, f"The engine failed with status {error.status}."), failure.flight)
+            self._break_off(ApiError(502, f"The engine failed with status {error.status}."))
         else:
-            self._break_off(error, culprit)
+            self._break_off(error)
 
     # The sink calls these.
 
@@ -200,7 +217,7 @@ class Exchange:
     def on_error(self, error: ApiError) -> None:
         """An error that is no engine's fault."""
         if self.state is RELAYING:
-            self._break_off(error, None)
+            self._break_off(error)
         elif self.state is not ENDED:
             self._reply(error, Outcome.FAILED if error.status >= 500 else Outcome.INVALID)
 
@@ -228,10 +245,13 @@ class Exchange:
     # Inside.
 
     def _call_prefill_engine(self, worker: Worker, start: Start, flight: Flight) -> None:
+        if not can_hand_over(worker, self.request):
+            self._relay.driver.tell(self._relay.driver.core.on_prefill_skipped, flight)
+            return self._call_engine({})
         try:
             self._prefill = PrefillAttempt(self._relay.engines, worker, start, flight, self.request, self)
         except Exception as error:
-            return self.on_error(as_api_error(error, self.request.http))
+            return self.on_error(as_api_error(error))
         if self._prefill.pairing is not None:
             self._call_engine(self._prefill.pairing)
 
@@ -239,12 +259,13 @@ class Exchange:
         worker, start, request = self._worker, self._start, self.request
         if worker is None or start is None:
             return
-        attempt = Attempt(self._relay.engines, worker, start, request.api, self, self._keep_alive is not None)
+        holds_opening = self._keep_alive is not None
+        attempt = Attempt(self._relay.engines, worker, start, start.flight, request.api, self, holds_opening)
         try:
             attempt.send(request, pairing)
             self._attempt = attempt
         except Exception as error:
-            self.on_error(as_api_error(error, request.http))
+            self.on_error(as_api_error(error))
 
     def _find_worker(self, flight: Flight) -> Worker | None:
         """An engine may be removed between the decision and the start. That counts as finding it busy."""
@@ -253,9 +274,11 @@ class Exchange:
             self.on_failure(Failure(flight, Blame.BUSY_ENGINE, ApiError(503, "The engine was removed.")))
         return worker
 
-    def _note_owner(self, answer_id: object) -> None:
-        if self.request.api.stores_answers and self._attempt is not None:
-            self._relay.response_owners.add(answer_id, self._attempt.worker.url, self.request.arrival.tenant)
+    def _note_stored(self, answer_id: object) -> Swaps:
+        assert self._worker is not None
+        request, ids = self.request, (answer_id, self.request.previous_id)
+        self._swaps = self._relay.stored_responses.note(ids, self._worker.url, request.caller)
+        return self._swaps
 
     def _own_headers(self) -> bytes:
         lines = b"x-request-id: %b\r\n" % self.request.arrival.id.encode()
@@ -263,7 +286,7 @@ class Exchange:
             lines += b"x-tidegate-engine: %b\r\n" % self._attempt.worker.wire_url
         return lines
 
-    def _reply(self, answer: Reply | ApiError, outcome: Outcome, culprit: Flight | None = None) -> None:
+    def _reply(self, answer: Reply | ApiError, outcome: Outcome) -> None:
         if self.state is KEPT_ALIVE:
             if isinstance(answer, Reply):
                 answer = ApiError(answer.status, error_message(answer.body))
@@ -272,15 +295,16 @@ class Exchange:
             if isinstance(answer, ApiError):
                 answer = error_reply(answer, self.request.api)
             self._status = answer.status
-            self._sink.reply(Reply(answer.status, answer.body, answer.headers + self._own_headers()))
-        self._end(outcome, culprit)
+            body = swapped(answer.body, self._swaps) if self._swaps else answer.body
+            self._sink.reply(Reply(answer.status, body, answer.headers + self._own_headers()))
+        self._end(outcome)
 
-    def _break_off(self, error: ApiError, culprit: Flight | None) -> None:
+    def _break_off(self, error: ApiError) -> None:
         if self._attempt is not None and self._attempt.is_event_stream:
             self._sink.end_stream(self.request.api.error_event(error))
         else:
             self._sink.abort()
-        self._end(Outcome.FAILED, culprit)
+        self._end(Outcome.FAILED)
 
     def _hang_up(self) -> None:
         if self._attempt is not None:
@@ -289,7 +313,7 @@ class Exchange:
             self._prefill.close()
         self._attempt = self._prefill = self._start = self._worker = None
 
-    def _end(self, outcome: Outcome, culprit: Flight | None = None) -> None:
+    def _end(self, outcome: Outcome) -> None:
         if self.state is ENDED:
             return
         attempt, self.state = self._attempt, ENDED
@@ -297,9 +321,9 @@ class Exchange:
         if self._keep_alive is not None:
             self._keep_alive.stop()
             self._keep_alive = None  # it refers back to us
-        self._relay.call_soon(partial(self._settle, outcome, attempt, culprit))
+        self._relay.call_soon(partial(self._settle, outcome, attempt))
 
-    def _settle(self, outcome: Outcome, attempt: Attempt | None, culprit: Flight | None) -> None:
+    def _settle(self, outcome: Outcome, attempt: Attempt | None) -> None:
         usage, engine, tool_call = None, None, False
         if attempt is not None:
             usage, engine = attempt.usage, attempt.worker.url
@@ -307,6 +331,6 @@ class Exchange:
         relay = self._relay
         if tool_call:
             relay.driver.tell(relay.driver.core.on_tool_call, self._ticket)
-        receipt = relay.driver.finish(self._ticket, outcome, usage, culprit)
+        receipt = relay.driver.finish(self._ticket, outcome, usage)
         ended = Ended(receipt, self.request.http, self._status, engine, tool_call)
         relay.call_soon(partial(relay.counters.on_end, ended))

@@ -19,7 +19,7 @@ class Caller(NamedTuple):
     tenant: Tenant
     config: TenantConfig | None = None
     user_header: bytes | None = None
-    has_own_key: bool = False
+    key_digests: tuple[bytes, ...] = ()  # of its tenant's own keys, if it is known by one
 
 
 class Keyring:
@@ -40,7 +40,7 @@ class Keyring:
         self._admin_digest = key_digest(config.admin_key) if config.admin_key else None
         # Beside tenants with keys, the shared key is one more tenant and can claim to be no other.
         default = self._by_name.get("default") or self._caller("default", TenantConfig())
-        self._default = default._replace(has_own_key=True)
+        self._default = default._replace(key_digests=(*default.key_digests, self._shared_digest or b""))
         self.guards_clients = bool(self._by_digest or self._shared_digest)
 
     def identify(self, headers: Headers, address: str) -> Caller:
@@ -72,7 +72,7 @@ class Keyring:
 
     def _caller(self, name: str, config: TenantConfig) -> Caller:
         user_header = _header_name(config.user_header) or self._user_header
-        return Caller(core_tenant(name, config), config, user_header, bool(config.keys))
+        return Caller(core_tenant(name, config), config, user_header, tuple(map(key_digest, config.keys)))
 
 
 @lru_cache(maxsize=4096)

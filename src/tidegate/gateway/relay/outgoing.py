@@ -3,15 +3,15 @@
 import msgspec
 from msgspec import Struct
 
-from tidegate.core.types.reports import ModelCard
 from tidegate.core.types.request import Arrival
-from tidegate.fleet.dialects import Dialect
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import HOP_BY_HOP, HttpRequest
+from tidegate.gateway.relay.keys import Caller
 from tidegate.wire.apis import Api
-from tidegate.wire.body import PAIRING_FIELDS, Buffer, Fields, Spans, edit
+from tidegate.wire.edits import Changes, Spans, edit
+from tidegate.wire.lax_json import Buffer
+from tidegate.wire.requests.body import Fields
 
-Changes = dict[str, bytes | None]
 INCLUDE_USAGE = b'{"include_usage":true}'
 _DROPPED = HOP_BY_HOP | {
     *b"host expect accept-encoding x-request-id".split(),
@@ -28,24 +28,37 @@ def forwarded(headers: dict[bytes, bytes]) -> list[tuple[bytes, bytes]]:
     return kept
 
 
+def model_changes(worker: Worker, model: str, asked: str | None, path: bytes) -> Changes:
+    """Each engine is sent its own name for the model. Raises `ApiError` if this route cannot take it."""
+    card = worker.engine.cards.get(model)
+    if card is not None and card.parent is not None:
+        fields = worker.dialect.adapter_fields(card, path)
+        return {
+            name: msgspec.json.encode(value)
+            for name, value in fields.items()
+            if (name, value) != ("model", asked)
+        }
+    name = card.name if card is not None else model
+    return {} if name == asked else {"model": msgspec.json.encode(name)}
+
+
 class Outgoing(Struct):
     """Owns a client's request, whole, for as long as it may have to be sent to an engine."""
 
     http: HttpRequest
     api: Api
+    caller: Caller
     fields: Fields
     spans: Spans | None  # where the fields lie in a large body
     arrival: Arrival
+    previous_id: str | None = None  # of the response that it continues, as its engine knows it
     prompts: int = 1
 
-    def changes_for(self, dialect: Dialect, card: ModelCard) -> Changes:
-        fields, arrival = self.fields, self.arrival
-        changes: Changes = {}
+    def changes_for(self, worker: Worker) -> Changes:
+        fields, arrival, dialect = self.fields, self.arrival, worker.dialect
         if not self.api.is_json:
-            return changes
-        model = dialect.model_name(card)
-        if model != fields.model:
-            changes["model"] = msgspec.json.encode(model)
+            return {}
+        changes = model_changes(worker, arrival.model, fields.model, self.http.path)
         has_priority = arrival.priority or fields.priority is not None or dialect.needs_priority
         if has_priority and (priority := dialect.priority(arrival.priority)) != fields.priority:
             changes["priority"] = None if priority is None else b"%d" % priority
@@ -56,8 +69,12 @@ class Outgoing(Struct):
             and not fields.stream_options
         ):
             changes["stream_options"] = INCLUDE_USAGE
-        if fields.names_hosts():
-            changes.update(dict.fromkeys(PAIRING_FIELDS))
+        if fields.may_name_hosts():
+            changes |= fields.without_hosts()
+        if self.previous_id != fields.previous_response_id:
+            changes["previous_response_id"] = msgspec.json.encode(self.previous_id)
+        if fields.request_id and self.api.stores_answers and self.caller.key_digests:
+            changes["request_id"] = None  # it becomes the response's id, which could be another tenant's
         return changes
 
     def message_for(self, worker: Worker, changes: Changes) -> list[Buffer]:
@@ -69,6 +86,8 @@ class Outgoing(Struct):
             lines += b"%b: %b\r\n" % header
         if worker.api_key is not None:
             lines += f"authorization: Bearer {worker.api_key}\r\n".encode()
+        if not self.api.takes_priority:
+            lines += worker.dialect.priority_line(self.arrival.priority)
         head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\nx-request-id: %b\r\n%bcontent-length: %d\r\n\r\n" % (
             worker.wire_base_path,
             http.target,

@@ -9,11 +9,12 @@ from tidegate.core.decisions import Start
 from tidegate.core.engines.state import Flight
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import Reply
-from tidegate.gateway.relay.attempt import Blame, Engines, Failure
-from tidegate.gateway.relay.outgoing import Changes, Outgoing
+from tidegate.gateway.relay.attempt import Attempt, Engines
+from tidegate.gateway.relay.failures import Failure
+from tidegate.gateway.relay.outgoing import Outgoing
 from tidegate.wire.answers import read_answer
 from tidegate.wire.apis import NATIVE
-from tidegate.wire.errors import ApiError
+from tidegate.wire.edits import Changes, edit
 
 MAX_ANSWER_BYTES = 16 * 2**20
 REMOTE_DECODE = msgspec.json.encode(
@@ -31,8 +32,16 @@ class PrefillListener(Protocol):
     def on_failure(self, failure: Failure) -> None: ...
 
 
+def can_hand_over(worker: Worker, request: Outgoing) -> bool:
+    """vLLM hands over one sequence's KV, and would give it to every prompt and sample of a request."""
+    is_one_sequence = request.prompts * request.arrival.sequences == 1
+    return worker.dialect.pairing == "concurrent" or (
+        is_one_sequence and request.api.generates and request.api.is_json
+    )
+
+
 class PrefillAttempt:
-    """Owns the connection to the prefill engine, and its answer, which the client never sees."""
+    """Owns the attempt on the prefill engine, and its answer, which the client never sees."""
 
     def __init__(
         self,
@@ -43,65 +52,56 @@ class PrefillAttempt:
         request: Outgoing,
         listener: PrefillListener,
     ) -> None:
-        self._engines, self._flight, self._listener = engines, flight, listener
-        self._status, self._answer = 0, bytearray()
-        self._worker = worker
+        self._flight, self._listener, self._answer = flight, listener, bytearray()
         # What both halves carry, if they run side by side.
         self.pairing = _meeting_place(request, worker) if worker.dialect.pairing == "concurrent" else None
-        changes = request.changes_for(worker.dialect, start.ticket.model.card)
-        message = request.message_for(worker, changes | (self.pairing or _one_token_only(request)))
-        timeout_s = start.first_output_timeout_s(flight)
-        self._connection = engines.connections.send(
-            worker, message, self, engines.connect_timeout_s, timeout_s
-        )
-        self._is_complete = False
+        attempt = Attempt(engines, worker, start, flight, request.api, self, True)
+        attempt.send(request, _one_token_only(request) if self.pairing is None else self.pairing)
+        self._attempt: Attempt | None = attempt
 
     def close(self) -> None:
-        if not self._is_complete:  # or the connection has gone back to the idle ones
-            self._connection.close()
+        if self._attempt is not None:
+            self._attempt.close()
+            self._attempt = None  # it refers back to us
 
-    # The connection calls these.
+    # Its attempt calls these.
 
-    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        self._status = status
+    def on_whole_answer(self, reply: Reply, answer_id: object) -> None:
+        self.on_stream_end(reply.body)
 
-    def on_data(self, data: bytes, complete: bool) -> None:
+    def on_ping(self, headers: bytes, data: bytes) -> None:
+        """The client hears only the decode engine's."""
+
+    def on_stream_begin(self, status: int, headers: bytes, data: bytes, answer_id: object) -> None:
+        self._keep(data)
+
+    def on_stream_data(self, data: bytes, tokens: int, now: float) -> None:
+        self._keep(data)
+
+    def on_stream_end(self, data: bytes) -> None:
+        self._keep(data)
+        self.close()
+        handover = {"kv_transfer_params": bytes(read_answer(bytes(self._answer)).kv_transfer_params) or None}
+        self._listener.on_prefill_done(self._flight, handover if self.pairing is None else None)
+
+    def on_failure(self, failure: Failure) -> None:
+        self._listener.on_failure(Failure(failure.flight, failure.blame, failure.error))
+
+    def _keep(self, data: bytes) -> None:
         self._answer += data[: MAX_ANSWER_BYTES - len(self._answer)]
-        if not complete:
-            return
-        self._is_complete, body = True, bytes(self._answer)
-        if body.startswith(b"data:"):
-            body = body[len(b"data:") :].partition(b"\n")[0]
-        answer = read_answer(body)
-        status = self._status if self._status >= 300 else answer.error_status()
-        if status is not None:
-            self._fail(Reply(status, body))
-        else:
-            handover = {"kv_transfer_params": bytes(answer.kv_transfer_params) or None}
-            self._listener.on_prefill_done(self._flight, None if self.pairing else handover)
-
-    def on_broken(self, cause: str) -> None:
-        self._engines.suspect(self._worker)
-        self._fail(ApiError(502, f"The prefill engine {cause}."))
-
-    def on_timeout(self) -> None:
-        self._fail(ApiError(504, "The prefill engine did not answer in time."))
-
-    def _fail(self, error: Reply | ApiError) -> None:
-        self._listener.on_failure(Failure(self._flight, Blame.of_status(error.status), error))
 
 
 def _one_token_only(request: Outgoing) -> Changes:
+    fields = request.fields
+    changes: Changes = {"stream": b"false", "stream_options": None, "kv_transfer_params": REMOTE_DECODE}
+    if request.api is NATIVE:
+        given = fields.without_hosts().get("sampling_params") or bytes(fields.sampling_params)
+        sampling = edit(given if given.startswith(b"{") else b"{}", {"max_tokens": b"1", "min_tokens": None})
+        return changes | {"sampling_params": b"".join(sampling)}
     limits = ["max_output_tokens" if request.api.stores_answers else "max_tokens"]
-    if request.fields.max_completion_tokens is not None:
+    if fields.max_completion_tokens is not None:
         limits.append("max_completion_tokens")
-    return {
-        "stream": b"false",
-        "stream_options": None,
-        "min_tokens": None,
-        "kv_transfer_params": REMOTE_DECODE,
-        **dict.fromkeys(limits, b"1"),
-    }
+    return changes | {"min_tokens": None} | dict.fromkeys(limits, b"1")
 
 
 def _meeting_place(request: Outgoing, worker: Worker) -> Changes:

@@ -10,19 +10,16 @@ from tidegate.wire.errors import ApiError
 log = logging.getLogger("tidegate")
 
 
-def as_api_error(error: BaseException, http: HttpRequest) -> ApiError:
+def as_api_error(error: BaseException) -> ApiError:
     if not isinstance(error, ApiError):
         log.error("A request failed inside the gateway.", exc_info=error)
         return ApiError(500, "The gateway failed on this request; its log has the details.")
-    is_compressed = http.headers.get(b"content-encoding", b"identity") != b"identity"
-    if error.status == 400 and is_compressed and error is not http.error:
-        return ApiError(415, "A compressed request body is not supported.")  # the cause of the 400
     return error
 
 
 def reject(sink: Sink, http: HttpRequest, counters: Counters | None, cause: BaseException) -> None:
     """Answer in the error shape of the API that was called. With `counters`, it is counted and logged."""
-    error, own_id = as_api_error(cause, http), request_id(http)
+    error, own_id = as_api_error(cause), request_id(http)
     api = apis.QUEUED.get(http.path) or apis.DIRECT.get((http.method, http.path), apis.CHAT)
     sink.reply(error_reply(error, api, b"x-request-id: %b\r\n" % own_id.encode()))
     if counters is not None:

@@ -67,7 +67,8 @@ class WorkingSets(Policy):
 
     def _beats_recomputing(self, home: EngineState, ticket: Ticket, now: float) -> bool:
         """Reading the history again would delay this turn, and every sequence beside it."""
-        if self.pool.closed.get(home) is Hold.BREAKER or home.name == ticket.failed_engine:
+        has_failed = ticket.setbacks is not None and home.name in ticket.setbacks.blames
+        if has_failed or self.pool.closed.get(home) is Hold.BREAKER:
             return False
         recompute_s = self.prefixes.cached_tokens(home, ticket) * home.pacer.costs.token_s
         return now - ticket.first_asked_s < recompute_s * (home.sequences + 1)

@@ -50,6 +50,7 @@ class DemandMeter:
         for model, places in dispatcher.queue.places[False].by_model.items():  # not batch work
             samples.setdefault(model.card.name, DemandSample(now)).waiting = places.sequences
         self._read_engines(samples, now)
+        self._windows = {name: window for name, window in self._windows.items() if name in samples}
         for name, sample in samples.items():
             window = self._windows.setdefault(name, deque([DemandSample(now - 1)], WINDOW_SAMPLES + 1))
             if sample.unserved > window[-1].unserved or (sample.waiting and not sample.running):
@@ -61,7 +62,7 @@ class DemandMeter:
         shares: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         for engine in dispatcher.directory.engines.values():
             share = utilization(engine, dispatcher, now)
-            for name in {card.parent or card.name for card in engine.info.models} & samples.keys():
+            for name in {card.parent or name for name, card in engine.cards.items()} & samples.keys():
                 samples[name].running += 0 if engine.role == "prefill" else len(engine.flights)
                 if engine.ready:
                     shares[name, engine.role].append(share)
@@ -72,8 +73,8 @@ class DemandMeter:
 def _demand(window: deque[DemandSample]) -> float:
     first, *rest = window
     last = rest[-1]
-    served = last.served - first.served
-    unserved = last.unserved - first.unserved + max(0, last.waiting - first.waiting)
+    served = max(0, last.served - first.served)  # a dropped adapter takes its counts with it
+    unserved = max(0, last.unserved - first.unserved) + max(0, last.waiting - first.waiting)
     if not (served or last.running):
         return MAX_DEMAND if unserved or last.waiting else 0.0
     served_in_horizon = last.running + served * BACKLOG_HORIZON_S / (last.time_s - first.time_s)

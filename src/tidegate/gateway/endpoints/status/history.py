@@ -38,7 +38,8 @@ class History:
     def _sample(self) -> None:
         counters, now = self._counters, monotonic()
         asyncio.get_running_loop().call_later(SAMPLE_S, self._sample)
-        totals = counters.by_model.values()
+        counters.keep_models(self._core.directory.models)
+        totals = [*counters.by_model.values(), counters.of_dropped_models]
         moment = Moment(
             time_s=now,
             waiting=len(self._core.queue),

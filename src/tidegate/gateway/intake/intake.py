@@ -14,18 +14,19 @@ from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import HttpRequest, Sink
 from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES, RunQueue
 from tidegate.gateway.http.tasks import Tasks
-from tidegate.gateway.relay.arrivals import Inbound, describe
-from tidegate.gateway.relay.catalog import Catalog
+from tidegate.gateway.intake.arrivals import Inbound, describe
+from tidegate.gateway.intake.catalog import Catalog
+from tidegate.gateway.intake.offload import LARGE_BODY_BYTES, Offload
 from tidegate.gateway.relay.exchange import Exchange, Relay
 from tidegate.gateway.relay.keys import Caller
-from tidegate.gateway.relay.offload import LARGE_BODY_BYTES, Offload
 from tidegate.gateway.relay.outgoing import Outgoing
 from tidegate.gateway.relay.rejections import as_api_error, reject
 from tidegate.wire.apis import Api
-from tidegate.wire.body import Fields, Spans, outline, read_fields
+from tidegate.wire.edits import Spans
 from tidegate.wire.errors import ApiError
-from tidegate.wire.prompts import measure
-from tidegate.wire.token_counts import measure_body
+from tidegate.wire.requests.body import Fields, outline, read_fields
+from tidegate.wire.requests.prompts import measure
+from tidegate.wire.requests.token_counts import measure_body
 
 TURN_BYTES = 3 * 2**20  # of bodies measured in one turn of the loop; any more wait for a later one
 MIDDLE_TURN_BYTES = TURN_BYTES // 2  # bodies of middle size stop sooner, and leave the rest to small ones
@@ -57,20 +58,26 @@ class Intake:
             if len(http.body) > LARGE_BODY_BYTES or self._turn_bytes > MIDDLE_TURN_BYTES:
                 on_error = partial(reject, sink, http, self._relay.counters)
                 return self._tasks.respond(sink, http, self._read_later(sink, inbound), on_error)
-        return self._open_exchange(sink, inbound, read_fields(api, http.body), None)
+        return self._open_exchange(sink, inbound, read_fields(api, http.body, http.content_type), None)
 
     async def _read_later(self, sink: Sink, inbound: Inbound) -> None:
-        api, body = inbound.api, inbound.http.body
+        api, body, content_type = inbound.api, inbound.http.body, inbound.http.content_type
         if len(body) > LARGE_BODY_BYTES:
-            self._open_exchange(sink, inbound, *await self._offload.run(partial(outline, api), body))
+            self._open_exchange(
+                sink, inbound, *await self._offload.run(partial(outline, api, content_type), body)
+            )
         else:
             await self._rationed.wait()
-            self._open_exchange(sink, inbound, read_fields(api, body), None)
+            self._open_exchange(sink, inbound, read_fields(api, body, content_type), None)
 
     def _open_exchange(self, sink: Sink, inbound: Inbound, fields: Fields, spans: Spans | None) -> None:
-        model, pinned_engine = self._catalog.resolve(fields.model), None
-        if fields.previous_response_id is not None:
-            pinned_engine = self._relay.response_owners.engine_of(fields.previous_response_id, inbound.caller)
+        model, previous_id, pinned_engine = (
+            self._catalog.resolve(fields.model),
+            fields.previous_response_id,
+            None,
+        )
+        if previous_id:
+            previous_id, pinned_engine = self._relay.stored_responses.find(previous_id, inbound.caller)
         arrival = describe(inbound, fields, model, pinned_engine, self.config)
         if arrival.sequences > 1:
             self._check_sequences(arrival.sequences)
@@ -78,7 +85,8 @@ class Intake:
         tokenizer = (own and own.tokenizer_path) or self.config.tokenizer_path
         if tokenizer and arrival.body_bytes <= SMALL_BODY_BYTES:
             self._tasks.require_room()
-        exchange = Exchange(self._relay, sink, Outgoing(inbound.http, inbound.api, fields, spans, arrival))
+        request = Outgoing(inbound.http, inbound.api, inbound.caller, fields, spans, arrival, previous_id)
+        exchange = Exchange(self._relay, sink, request)
         self._turn_bytes += arrival.body_bytes
         self._relay.call_soon(partial(self._screen, exchange, tokenizer))
 
@@ -93,7 +101,7 @@ class Intake:
             else:
                 self._submit(exchange, measure(request.api, request.fields, request.arrival.model))
         except Exception as error:
-            exchange.on_error(as_api_error(error, request.http))
+            exchange.on_error(as_api_error(error))
         finally:
             request.fields.messages = None  # a waiter keeps only its bytes, which the queue's bound counts
 
@@ -103,7 +111,7 @@ class Intake:
         try:
             self._submit(exchange, await self._offload.run(job, request.http.body))
         except Exception as error:
-            exchange.on_error(as_api_error(error, request.http))
+            exchange.on_error(as_api_error(error))
 
     def _submit(self, exchange: Exchange, size: Size) -> None:
         if size.prompts > 1 and exchange.request.api.generates:

@@ -8,8 +8,8 @@ import msgspec
 
 from tidegate.core.types.request import Size
 from tidegate.wire.apis import Api
-from tidegate.wire.body import Fields, read_fields
-from tidegate.wire.prompts import measure
+from tidegate.wire.requests.body import Fields, read_fields
+from tidegate.wire.requests.prompts import measure
 
 
 def measure_body(api: Api, model: str, tokenizer_path: str | None, body: bytes) -> Size:

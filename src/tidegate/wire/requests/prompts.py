@@ -12,8 +12,10 @@ from msgspec import structs
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tidegate.core.types.request import Size
+from tidegate.wire import lax_json
 from tidegate.wire.apis import Api
-from tidegate.wire.body import Fields, invalid_json
+from tidegate.wire.errors import invalid_json
+from tidegate.wire.requests.body import Fields
 
 BLOCK_BYTES = 1024
 MAX_HASHED_BYTES = 2 * 2**20
@@ -30,7 +32,7 @@ _MEDIA_TYPES = {
 }
 _MARKUP = {"type", "images", "cache_control"}  # not text, and a cache marker moves from turn to turn
 
-_decode = msgspec.json.Decoder().decode
+_decode = msgspec.json.Decoder(float_hook=float).decode
 
 
 def measure(api: Api, fields: Fields, model: str) -> Size:
@@ -43,7 +45,9 @@ def measure(api: Api, fields: Fields, model: str) -> Size:
                 if fields.messages is not None:
                     parts.append(fields.messages)
             elif raw := getattr(fields, name):  # tool definitions enter the prompt as JSON
-                parts.append(str(raw, "utf-8") if name == "tools" else _decode(raw))
+                parts.append(
+                    str(raw, "utf-8", "replace") if name == "tools" else lax_json.decode(_decode, raw)
+                )
         if api.prompt_lists and len(parts) == 1 and isinstance(parts[0], list) and parts[0]:
             return _measure_list(parts[0], model)
         return _measure_text(parts[0] if len(parts) == 1 and isinstance(parts[0], list) else parts, model)
@@ -63,7 +67,7 @@ def _measure_list(items: list[Any], model: str) -> Size:
     if isinstance(items[0], dict) or len(items) == 1:
         return _measure_text(items, model)
     lengths = [len(item) if isinstance(item, str | list) else 1 for item in items]
-    if all(isinstance(item, list) for item in items):
+    if all(isinstance(item, list) and not (item and isinstance(item[0], dict)) for item in items):
         size = Size(counted_tokens=sum(lengths), exact=True)
     else:
         size = _measure_text(items, model)

@@ -8,15 +8,16 @@ from tidegate.config.serve import ServeConfig
 from tidegate.config.terms import terms_for
 from tidegate.core.types.request import Arrival
 from tidegate.gateway.http.messages import HttpRequest, header_text, request_id
+from tidegate.gateway.intake.sessions import AGENT_HEADERS, SESSION_HEADERS, session_of
 from tidegate.gateway.relay.keys import Caller, Headers
-from tidegate.gateway.relay.sessions import AGENT_HEADERS, SESSION_HEADERS, session_of
 from tidegate.wire.apis import Api
-from tidegate.wire.body import ABSENT, Fields
 from tidegate.wire.errors import ApiError
+from tidegate.wire.requests.body import ABSENT, Fields
 
 _OPTIONAL_HEADERS = frozenset(
     b"x-tidegate-class x-tidegate-ttft-slo-ms x-tidegate-tpot-slo-ms x-sgl-ttft-slo-ms x-sgl-tps-slo".split()
 ).union(SESSION_HEADERS)
+_WIDEST_FACTOR = 1e9  # a target past it means the same as one at it, and could overflow a sum
 
 
 class Inbound(Struct, frozen=True, gc=False):
@@ -48,6 +49,7 @@ def describe(
         ttft_target_s=terms.ttft_target_s,
         tpot_target_s=terms.tpot_target_s,
         pinned_engine=pinned_engine,
+        path=b"" if fields.previous_response_id else http.path,
     )
     if fields.prompt_cache_key is ABSENT and _OPTIONAL_HEADERS.isdisjoint(http.headers):
         return arrival
@@ -62,7 +64,7 @@ def _amended(arrival: Arrival, headers: Headers, caller: Caller, session: str | 
     tpot_ms = _positive(headers, b"x-tidegate-tpot-slo-ms")
     tokens_per_s = _positive(headers, b"x-sgl-tps-slo")
     tpot_s = tpot_ms / 1000 if tpot_ms else tokens_per_s and 1 / tokens_per_s
-    if tpot_s and caller.has_own_key:
+    if tpot_s and caller.key_digests:
         tpot_s = max(tpot_s, arrival.tpot_target_s or 0)  # a key's own gap cannot be tightened
     ttft_s = ttft_ms and ttft_ms / 1000
     return structs.replace(
@@ -92,4 +94,4 @@ def _positive(headers: Headers, name: bytes) -> float | None:
         value = math.nan
     if not 0 < value < math.inf:
         raise ApiError(400, f"`{name.decode()}` must be a positive number.")
-    return value
+    return min(max(value, 1 / _WIDEST_FACTOR), _WIDEST_FACTOR)

@@ -1,7 +1,4 @@
-"""A seeded run with random settings, traffic and faults, which checks the core's books after every event.
-
-Every fault ends. Then everything must drain, and the fleet must serve again.
-"""
+"""The random settings, engines, faults and traffic of a chaos run."""
 
 from random import Random
 from typing import Any, get_args
@@ -9,68 +6,24 @@ from typing import Any, get_args
 from msgspec import structs
 
 from tidegate.config.serve import ServeConfig, TenantConfig, WorkerConfig
-from tidegate.core.audit import BooksError, check_books
 from tidegate.core.settings import Bucket, Group, PolicyName
-from tidegate.core.types.outcomes import Outcome, Reason
 from tidegate.core.types.reports import Role
 from tidegate.sim.faults import Fault, FaultKind
 from tidegate.sim.profile import DEFAULT_PRESET, Profile, load_profile
-from tidegate.sim.results import Result
 from tidegate.sim.scenario import Scenario
-from tidegate.sim.simulation import Simulation
 from tidegate.sim.traces.rows import Row
 
 STORM_S = 8.0
-HEALED_S = 3600.0  # by now even the slowest fleet has drained
-MOST_EVENTS = 1_000_000  # a hundred times what a run needs
-_TENANTS = ("a", "b", "c", "limited", "offline")
+HOSTILE = "hostile"
+_TENANTS = ("a", "b", "c", "limited", "offline", HOSTILE, HOSTILE)
+# Requests that are under way keep what these allowed, so the audit could not hold them to new values.
+_NOT_RELOADED = (
+    *("max_waiting_queue_length", "batch_queue_length", "max_waiting_bytes", "max_inflight_requests"),
+    *("queue_timeout_secs", "retry_max_retries", "workers", "buckets"),
+)
 
 
-class ChaosError(Exception):
-    pass
-
-
-def run_chaos(seed: int) -> list[Result]:
-    rng = Random(seed)
-    scenario = _scenario(rng, seed)
-    rows = [*_storm(rng), Row(HEALED_S, 100, 10)]
-    events = 0
-
-    def check() -> None:
-        nonlocal events
-        check_books(simulation.core)
-        events += 1
-        if events > MOST_EVENTS:
-            raise BooksError("The run does not end.")
-
-    simulation = Simulation(scenario, rows)
-    try:
-        results = simulation.run(check=check)
-        _require_recovery(simulation, results)
-    except Exception as error:
-        command = f"tidegate simulate --chaos --seed {seed}"
-        raise ChaosError(f"At {simulation.clock.now:.3f} s: {error!r}\nRepeat it with: {command}") from error
-    return results
-
-
-def _require_recovery(simulation: Simulation, results: list[Result]) -> None:
-    core, last = simulation.core, results[-1]
-    claims = {
-        "no waiter was left behind": all(result.reason != Reason.DRAINING for result in results),
-        "the healed fleet serves": last.row.arrival_s == HEALED_S and last.outcome is Outcome.COMPLETED,
-        "each request ended once": len({id(result.row) for result in results}) == core.ended.total(),
-        "the core holds nothing": not (
-            core.running or core.queue or any(e.flights for e in simulation.engines)
-        ),
-        "quotas are given back": not any(quota.requests for quota in core.quotas.by_tenant.values()),
-        "engines hold nothing": not any(e.jobs or e.scheduler.kv_tokens for e in simulation.engines.values()),
-    }
-    for claim, holds in claims.items():
-        if not holds:
-            raise BooksError(f"It is not true that {claim}.")
-
-
-def _scenario(rng: Random, seed: int) -> Scenario:
+def draw_scenario(rng: Random, seed: int) -> Scenario:
     engines = rng.randint(2, 5)
     faults = []
     for _ in range(rng.randint(2, 8)):
@@ -79,7 +32,7 @@ def _scenario(rng: Random, seed: int) -> Scenario:
         faults.append(Fault(kind, rng.randrange(engines), from_s, from_s + lasts_s))
     return Scenario(
         config=_config(rng, engines),
-        profiles=tuple(_profile(rng) for _ in range(engines)),
+        profiles=tuple(draw_profile(rng) for _ in range(engines)),
         engines=engines,
         faults=tuple(faults),
         patience_s=rng.choice((None, 3.0)),
@@ -87,7 +40,7 @@ def _scenario(rng: Random, seed: int) -> Scenario:
     )
 
 
-def _profile(rng: Random) -> Profile:
+def draw_profile(rng: Random) -> Profile:
     return structs.replace(
         load_profile(DEFAULT_PRESET),
         step_s=rng.choice((0.006, 0.03)),
@@ -97,6 +50,10 @@ def _profile(rng: Random) -> Profile:
         step_tokens=rng.choice((512, 8192)),
         dialect=rng.choice(("vllm", "tidegate", "openai")),
     )
+
+
+def redrawn_config(rng: Random, config: ServeConfig) -> ServeConfig:
+    return structs.replace(_config(rng, 0), **{key: getattr(config, key) for key in _NOT_RELOADED})
 
 
 def _config(rng: Random, engines: int) -> ServeConfig:
@@ -118,6 +75,7 @@ def _config(rng: Random, engines: int) -> ServeConfig:
         "report_stale_secs": (0.5, 5),
         "first_byte_timeout_secs": (2, 600),
         "stream_idle_timeout_secs": (2, 600),
+        "request_timeout_secs": (20, 60),
         "retry_max_retries": (0, 2),
         "cb_threshold": (1, 5),
         "cb_cool_down_secs": (0.5, 10),
@@ -139,7 +97,7 @@ def _config(rng: Random, engines: int) -> ServeConfig:
     return config
 
 
-def _storm(rng: Random) -> list[Row]:
+def draw_storm(rng: Random) -> list[Row]:
     """Bursts of every kind of request, some too long for some engines."""
     bursts_s = [rng.uniform(0, STORM_S) for _ in range(rng.choice((3, 200)))]
     rows = []

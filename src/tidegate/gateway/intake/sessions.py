@@ -4,7 +4,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tidegate.core.types.request import Tenant
 from tidegate.gateway.http.messages import HttpRequest
-from tidegate.wire.body import Fields
+from tidegate.wire.requests.body import Fields
 
 # The first that is sent counts. Beside it stands the header that tells its subagents apart.
 SESSION_HEADERS = {

@@ -1,0 +1,30 @@
+"""How an attempt can fail, and what a request remembers of its failed ones."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+
+class Blame(Enum):
+    """Whose fault a failure seems to be."""
+
+    BUSY_ENGINE = auto()
+    STOPPING_ENGINE = auto()  # it aborted the request
+    UNREACHABLE_ENGINE = auto()
+    BROKEN_ENGINE = auto()  # or a request that breaks any engine: only another one can tell
+    FULL_CONTEXT = auto()  # the engine's slots share one context, and it ran out
+    MISSING_ROUTE = auto()  # or the model is missing there; another engine may have it
+    REQUEST = auto()
+    GATEWAY = auto()
+
+    @property
+    def spends_retry(self) -> bool:
+        return self in (Blame.UNREACHABLE_ENGINE, Blame.BROKEN_ENGINE, Blame.FULL_CONTEXT)
+
+
+class Setbacks(Struct):
+    first_s: float
+    last_blame: Blame
+    blames: dict[str, Blame] = {}  # of the engines that it would rather not try again, by name
+    retries_spent: int = 0
+    returns_s: float = 0.0  # before this, it does not return to any of them

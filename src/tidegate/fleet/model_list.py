@@ -1,0 +1,50 @@
+"""An engine's /v1/models, and the cards that the core is given for it."""
+
+from msgspec import Struct
+
+from tidegate.core.types.reports import ModelCard
+from tidegate.fleet.dialects.generic import Amount, Dialect
+
+_NOT_SERVED = ("unloaded", "loading", "failed")
+_DEFAULT_TAG = ":latest"  # Ollama lists it, and its clients leave it out
+
+
+class Status(Struct):
+    value: str | None = None
+
+
+class ListedModel(Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: Amount | None = None
+    parent: str | None = None
+    aliases: list[str] | None = None  # llama-server's two
+    status: Status | str | None = None
+
+
+class ModelList(Struct):
+    data: list[ListedModel] | None  # Ollama's empty list is null
+
+
+def cards_of(listed: list[ListedModel], dialect: Dialect) -> tuple[ModelCard, ...]:
+    """Of the models that it would serve."""
+    contexts = {model.id: model.max_model_len or dialect.context_tokens(model.id) for model in listed}
+    cards = {
+        model.id: ModelCard(
+            model.id,
+            contexts[model.id] or contexts.get(model.parent or ""),
+            model.parent,
+            _aliases(model, dialect),
+        )
+        for model in listed
+        if dialect.loads_on_demand
+        or not (isinstance(model.status, Status) and model.status.value in _NOT_SERVED)
+    }
+    return tuple(cards.values())
+
+
+def _aliases(model: ListedModel, dialect: Dialect) -> tuple[str, ...]:
+    names = [*(model.aliases or ()), model.id.removesuffix(_DEFAULT_TAG)]
+    if model.parent:
+        names.append(dialect.adapter_fields(ModelCard(model.id, parent=model.parent), b"")["model"])
+    return tuple(name for name in dict.fromkeys(names) if name and name != model.id)

@@ -1,0 +1,176 @@
+"""Reads the few fields of a request that matter, wherever its API keeps them."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from tidegate.wire import lax_json
+from tidegate.wire.apis import Api
+from tidegate.wire.edits import Changes, Spans, edit, find_spans, top_level
+from tidegate.wire.errors import ApiError, invalid_json
+from tidegate.wire.lax_json import Buffer
+from tidegate.wire.requests.forms import read_form
+from tidegate.wire.requests.memory import check_memory
+
+ABSENT = Raw()
+MAX_INT32 = 2**31 - 1
+
+# They name hosts that an engine will contact, so a client's own are dropped.
+HOST_FIELDS = (
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "encoder_urls"),
+    *("kv_transfer_params", "ec_transfer_params"),
+)
+_KEPT_IN_OUTLINE = ("prompt_cache_key", "stream_options", "sampling_params", "vllm_xargs")
+
+
+class Fields(Struct, gc=False):
+    """Prompts stay raw, except `messages`: skipping a long history costs as much as decoding it."""
+
+    model: str | None = None
+    stream: bool | None = None
+    priority: Annotated[int, Meta(ge=-MAX_INT32, le=MAX_INT32)] | None = None
+    n: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: float | None = None
+    max_completion_tokens: float | None = None
+    max_output_tokens: float | None = None
+    previous_response_id: str | None = None
+    prompt_cache_key: Raw = ABSENT  # raw, so that the engine alone judges it
+    stream_options: Raw = ABSENT
+
+    # Engines' own spellings. `read_fields` copies what they say to the fields above.
+    name: Raw = ABSENT
+    n_cmpl: Raw = ABSENT
+    n_predict: Raw = ABSENT
+    options: Raw = ABSENT
+    sampling_params: Raw = ABSENT
+
+    bootstrap_host: Raw = ABSENT
+    bootstrap_port: Raw = ABSENT
+    bootstrap_room: Raw = ABSENT
+    encoder_urls: Raw = ABSENT
+    kv_transfer_params: Raw = ABSENT
+    ec_transfer_params: Raw = ABSENT
+    vllm_xargs: Raw = ABSENT
+    request_id: Raw = ABSENT
+
+    tools: Raw = ABSENT
+    system: Raw = ABSENT
+    instructions: Raw = ABSENT
+    messages: Any = None  # until the prompt has been measured
+    prompt: Raw = ABSENT
+    input: Raw = ABSENT
+    text: Raw = ABSENT
+    texts: Raw = ABSENT
+    text_1: Raw = ABSENT
+    text_2: Raw = ABSENT
+    content: Raw = ABSENT
+    query: Raw = ABSENT
+    documents: Raw = ABSENT
+    items: Raw = ABSENT
+    input_ids: Raw = ABSENT
+    token_ids: Raw = ABSENT
+    input_prefix: Raw = ABSENT
+    input_suffix: Raw = ABSENT
+
+    def output_limit(self) -> int | None:
+        limit = self.max_completion_tokens or self.max_tokens or self.max_output_tokens
+        # llama-server and Ollama spell "no limit" as -1.
+        return int(limit) if limit is not None and 1 <= limit <= MAX_INT32 else None
+
+    def may_name_hosts(self) -> bool:
+        return bool(
+            self.bootstrap_host
+            or self.bootstrap_port
+            or self.bootstrap_room
+            or self.encoder_urls
+            or self.kv_transfer_params
+            or self.ec_transfer_params
+            or self.sampling_params
+            or self.vllm_xargs
+        )
+
+    def without_hosts(self) -> Changes:
+        changes: Changes = {name: None for name in HOST_FIELDS if getattr(self, name)}
+        if cleaned := _without_hosts(bytes(self.sampling_params), within="extra_args"):
+            changes["sampling_params"] = cleaned
+        if cleaned := _without_hosts(bytes(self.vllm_xargs)):
+            changes["vllm_xargs"] = cleaned
+        return changes
+
+
+class _Sampling(Struct):
+    """SGLang's and vLLM's `sampling_params`, and Ollama's `options`."""
+
+    n: int | None = None
+    max_new_tokens: float | None = None
+    max_tokens: float | None = None
+    num_predict: float | None = None
+
+
+_decode_fields = msgspec.json.Decoder(Fields, strict=False, float_hook=float).decode
+
+
+def read_fields(api: Api, body: Buffer, content_type: bytes = b"") -> Fields:
+    if not api.is_json:
+        form = read_form(content_type, bytes(body))
+        return Fields(model=form.get("model"), stream=form.get("stream", "").lower() in ("true", "1"))
+    try:
+        fields = lax_json.decode(_decode_fields, body)
+    except (ValueError, RecursionError) as error:
+        raise invalid_json(error) from None
+    if api.needs_messages and type(fields.messages) is not list:
+        raise ApiError(400, "`messages` is required, and must be an array.", "messages")
+    if api.sampling_field or fields.n_cmpl or fields.n_predict:
+        _read_own_spellings(api, fields)
+    return fields
+
+
+def outline(api: Api, content_type: bytes, body: bytes) -> tuple[Fields, Spans]:
+    """The fields of a large body without its prompts, and where each top-level value lies in it."""
+    if not api.is_json:
+        return read_fields(api, body, content_type), {}
+    check_memory(body)
+    fields = read_fields(api, body)
+    fields.messages = None
+    for name in fields.__struct_fields__:
+        if isinstance(value := getattr(fields, name), Raw) and value:
+            setattr(fields, name, value.copy() if name in _KEPT_IN_OUTLINE else Raw(b"0"))
+    return fields, find_spans(body)
+
+
+def _read_own_spellings(api: Api, fields: Fields) -> None:
+    """Where spellings disagree, the largest counts: we do not know which one the engine will read."""
+    samples, limits = (
+        [fields.n, _value(fields.n_cmpl, int)],
+        [fields.max_tokens, _value(fields.n_predict, float)],
+    )
+    if api.sampling_field:
+        given = _value(getattr(fields, api.sampling_field), _Sampling | list[_Sampling]) or []
+        for each in given if isinstance(given, list) else [given]:
+            samples.append(each.n)
+            limits += (each.max_new_tokens, each.max_tokens, each.num_predict)
+    fields.n, fields.max_tokens = max([1, *filter(None, samples)]), max(filter(None, limits), default=None)
+    if api.sampling_field == "options":
+        fields.model = fields.model or _value(fields.name, str)
+
+
+def _value(raw: Raw, shape: Any) -> Any:
+    """`None` if it has another shape, which is for the engine to judge."""
+    with suppress(ValueError, RecursionError):
+        return lax_json.decode(
+            lambda data: msgspec.json.decode(data, type=shape, strict=False), raw or b"null"
+        )
+    return None
+
+
+def _without_hosts(value: bytes, within: str | None = None) -> bytes | None:
+    """`None` if it is no object, or names no host."""
+    if not value.startswith(b"{"):
+        return None
+    values = top_level(value)
+    changes: Changes = dict.fromkeys(values.keys() & HOST_FIELDS)
+    if within in values and (cleaned := _without_hosts(bytes(values[within]))):
+        changes[within] = cleaned
+    return b"".join(edit(value, changes)) if changes else None

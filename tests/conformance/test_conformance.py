@@ -1,0 +1,123 @@
+"""The same calls, sent to a real engine directly and through Tidegate, get the same answers.
+
+On any other engine: `TIDEGATE_TEST_ENGINE=http://127.0.0.1:8001 ./run test tests/conformance -k given`.
+"""
+
+import asyncio
+import os
+
+import aiohttp
+import pytest
+
+from benchmarks.real_engines import engines
+from benchmarks.real_engines.weights import cut_weights
+from tests.conformance.calls import calls
+from tests.conformance.gist import gist
+from tests.support.programs import require
+from tests.support.rig import started
+
+GIVEN = os.environ.get("TIDEGATE_TEST_ENGINE")
+LAYERS = 2
+
+
+def real(program, **options):
+    require(program), require("llama-quantize")
+    return {"llama-server": engines.llama_server, "ollama": engines.ollama}[program](
+        cut_weights(LAYERS), **options
+    )
+
+
+async def send(session, url, call, direct):
+    body, headers = call.body, call.headers
+    if direct and call.direct_body is not None:
+        body, headers = call.direct_body, {"content-type": "application/json"}
+    async with session.request(
+        "POST" if body else "GET", url + call.path, data=body, headers=headers
+    ) as answer:
+        return gist(answer.status, answer.content_type, await answer.read())
+
+
+async def compare(url):
+    """Returns the paths that the engine served, for each of its models."""
+    served, differences = set(), {}
+    connector = aiohttp.TCPConnector(force_close=True)  # llama-server closes some without notice
+    async with (
+        started("--worker-urls", url) as gateway,
+        aiohttp.ClientSession(connector=connector) as session,
+    ):
+        async with session.get(f"{url}/v1/models") as listing:
+            models = [entry["id"] for entry in (await listing.json())["data"]]
+        assert [entry["id"] for entry in (await gateway.get("/v1/models")).json["data"]] == models
+        for call in (call for model in models for call in calls(model)):
+            await send(session, url, call, direct=True)  # so that both find the same in its cache
+            direct, through = (
+                await send(session, url, call, True),
+                await send(session, gateway.url, call, False),
+            )
+            served |= {call.path} if direct["status"] == 200 else set()
+            if unequal := {key for key in direct | through if direct.get(key) != through.get(key)}:
+                differences[call.name] = {key: (direct.get(key), through.get(key)) for key in unequal}
+        assert not differences, "\n".join(f"{name}: {str(each)[:600]}" for name, each in differences.items())
+        assert "gets no requests" not in gateway.log()
+    print(*sorted(served))
+    return served
+
+
+COMMON = {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"}
+
+
+async def test_llama_server():
+    with real("llama-server") as server:
+        assert await compare(server.url) >= COMMON | {"/completion", "/chat/completions", "/tokenize"}
+
+
+async def test_llama_server_with_embeddings():
+    with real("llama-server", flags=("--embeddings", "--pooling", "mean")) as server:
+        assert await compare(server.url) >= {"/v1/embeddings", "/embeddings", "/embedding"}
+
+
+async def test_ollama():
+    with real("ollama") as server:
+        assert await compare(server.url) >= COMMON | {"/api/chat", "/api/generate", "/api/tags", "/api/show"}
+
+
+@pytest.mark.skipif(not GIVEN, reason="set TIDEGATE_TEST_ENGINE to an engine's URL")
+@pytest.mark.timeout(3600)
+async def test_a_given_engine():
+    assert "/v1/chat/completions" in await compare(GIVEN)
+
+
+async def test_the_ollama_command_works_through_a_fleet_of_both(tmp_path):
+    async def output(url, *words):
+        environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "OLLAMA_HOST": url}
+        pipes = {"stdin": asyncio.subprocess.DEVNULL, "stdout": asyncio.subprocess.PIPE}
+        process = await asyncio.create_subprocess_exec("ollama", *words, env=environment, **pipes)
+        text, _ = await process.communicate()
+        assert process.returncode == 0, words
+        return text.decode()
+
+    name = engines.MODEL_NAME.removesuffix(":latest")
+    with (
+        real("llama-server") as llama,
+        real("ollama", parameters=("temperature 0", "num_predict 6")) as ollama,
+    ):
+        async with started("--worker-urls", llama.url, ollama.url, "--policy", "round_robin") as gateway:
+            await gateway.until_metric("engine_ready", 2)
+            for words in (*[("run", name, "Hello")] * 3, ("show", name), ("--version",)):
+                assert await output(gateway.url, *words) == await output(ollama.url, *words) != ""
+            for command in ("list", "ps"):  # past the name, the id and the size, they say how long ago
+                through, direct = [
+                    (await output(url, command)).split("\n")[1] for url in (gateway.url, ollama.url)
+                ]
+                assert through.split()[:4] == direct.split()[:4] and name in through
+
+
+def test_the_comparison_sees_what_a_relay_could_get_wrong():
+    def stream(*events):
+        return gist(200, "text/event-stream", "".join(f"data: {each}\n\n" for each in events).encode())
+
+    whole = stream('{"id":1,"text":"ab"}', '{"id":1,"text":"c","timings":{"ms":1}}', "[DONE]")
+    assert whole == stream('{"id":2,"text":"a"}', '{"id":2,"text":"bc","timings":{"ms":2}}', "[DONE]")
+    assert whole != stream('{"id":1,"text":"ab"}', '{"id":1,"text":"c"}', "[DONE]")
+    assert whole != stream('{"id":1,"text":"c","timings":{"ms":1}}', "[DONE]")
+    assert whole != stream('{"id":1,"text":"ab"}', '{"id":1,"text":"c","timings":{"ms":1}}')
