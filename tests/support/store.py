@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import tempfile
 
 import redis
 
@@ -20,16 +21,19 @@ class Store:
         self.client = redis.Redis.from_url(self.url)
 
     def start(self):
-        """It keeps nothing on disk, so it always starts empty."""
+        """It always starts empty."""
+        # A replica writes a dump when it syncs, whatever `--save` says.
+        self.folder = tempfile.TemporaryDirectory()
         program = require("valkey-server", "redis-server")
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", PASSWORD]
-        self.process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL, cwd=self.folder.name)
         wait_until(self._answers, what="the store's answer")
 
     def stop(self):
         if self.process is not None:
             self.process.kill()
             self.process.wait()
+            self.folder.cleanup()
 
     def _answers(self):
         with contextlib.suppress(redis.ConnectionError):
