@@ -1,10 +1,13 @@
 """The same calls, sent to a real engine directly and through Tidegate, get the same answers.
 
 On any other engine: `TIDEGATE_TEST_ENGINE=http://127.0.0.1:8001 ./run test tests/conformance -k given`.
+With `TIDEGATE_TEST_ENGINE_PID` too, that engine is sent SIGTERM under load in the end.
 """
 
 import asyncio
 import os
+import signal
+from itertools import product
 
 import aiohttp
 import pytest
@@ -13,10 +16,12 @@ from benchmarks.real_engines import engines
 from benchmarks.real_engines.weights import cut_weights
 from tests.conformance.calls import calls
 from tests.conformance.gist import gist
+from tests.support.messages import GENERATING
 from tests.support.programs import require
 from tests.support.rig import started
 
 GIVEN = os.environ.get("TIDEGATE_TEST_ENGINE")
+GIVEN_PID = os.environ.get("TIDEGATE_TEST_ENGINE_PID")
 LAYERS = 2
 
 
@@ -85,6 +90,47 @@ async def test_ollama():
 @pytest.mark.timeout(3600)
 async def test_a_given_engine():
     assert "/v1/chat/completions" in await compare(GIVEN)
+
+
+@pytest.mark.skipif(not GIVEN_PID, reason="set TIDEGATE_TEST_ENGINE_PID to let the engine be stopped")
+async def test_a_given_engine_that_is_stopped_under_load_gives_no_empty_answer(mock):
+    """A mock stands beside it. What it had begun ends whole or in an error, and the rest is served."""
+
+    async def keep_asking(path, stream):
+        answers, limit = [], "max_output_tokens" if path == "/v1/responses" else "max_tokens"
+        while not stop.is_set():
+            fields = {"model": model, "stream": stream, "temperature": 0, limit: 12}
+            answers.append(await gateway.ask("Tell a long story. Once upon a", path, **fields))
+        return answers
+
+    async with aiohttp.ClientSession() as session, session.get(f"{GIVEN}/v1/models") as listing:
+        model = (await listing.json())["data"][0]["id"]
+    spare, stop = await mock(models=[model], token_gap_s=0.1), asyncio.Event()
+    # With so high a threshold it goes on being asked, on every route.
+    async with started(
+        "--worker-urls", GIVEN, spare.url, "--policy", "random", "--cb-threshold", 1000
+    ) as gateway:
+        await gateway.until_metric("engine_ready", 2)
+        clients = [asyncio.create_task(keep_asking(*each)) for each in product(GENERATING, (False, True))]
+        long = {"max_tokens": 900, "ignore_eos": True, "stream": True, "model": model}
+        async with (
+            aiohttp.ClientSession() as session,
+            session.post(f"{GIVEN}/v1/completions", json=long | {"prompt": "A"}),
+        ):
+            await asyncio.sleep(5)
+            os.kill(int(GIVEN_PID), signal.SIGTERM)
+            await gateway.until_logged("gets no requests")
+        stop.set()
+        answers = [answer for each in await asyncio.gather(*clients) for answer in each]
+        assert {answer.engine for answer in answers} == {GIVEN, spare.url}
+        for answer in answers:
+            summary = gist(answer.status, answer.headers["content-type"].partition(";")[0], answer.body)
+            texts = [
+                value for path, value in summary.items() if path.endswith((".text", ".content", ".delta"))
+            ]
+            assert answer.status == 200 and any(text not in ("", "None") for text in texts), answer.text
+            assert '"abort"' not in answer.text or "error" in answer.events[-1], answer.text
+        print(f"{len(answers)} answers, {sum('aborted the' in answer.text for answer in answers)} broken off")
 
 
 async def test_the_ollama_command_works_through_a_fleet_of_both(tmp_path):

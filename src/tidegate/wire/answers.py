@@ -74,6 +74,7 @@ class Answer(Struct, gc=False):
     meta_info: _MetaInfo | None = None
     choices: Raw = Raw()
     delta: Raw = Raw()
+    output: Raw = Raw()
     kv_transfer_params: Raw = Raw()
     response: Answer | str | None = None  # inside a Responses event; Ollama's is text
     message: Answer | str | None = None  # inside Anthropic's opening event; SGLang's is an error's text
@@ -109,7 +110,11 @@ class Answer(Struct, gc=False):
             return self.stop_reason is None or (
                 self.stop_reason is UNSET and str(self.id).startswith("chatcmpl")
             )
-        return bool(self.inner.status == "cancelled")
+        response = self.inner
+        # vLLM calls most aborted responses complete. But even an empty one has taken a token to end.
+        has_no_token = response.usage is not None and response.usage.output_tokens == 0
+        is_void = has_no_token and response.status == "completed" and bytes(response.output) == b"[]"
+        return is_void or response.status == "cancelled"
 
     def token_usage(self, earlier: Usage | None = None) -> Usage | None:
         """Anthropic's streams give the prompt's tokens first, and the answer's last."""

@@ -21,10 +21,26 @@ def ask(gateway, path, stream):
     return gateway.post(path, json={"text": "Hello", "stream": stream})
 
 
+def without_tokenizer(received):
+    return 500, {"error": {"message": "cannot schedule new futures after shutdown", "code": 500}}
+
+
+def void_response(received):
+    whole = {"id": "r", "status": "completed", "output": [], "usage": {"input_tokens": 5, "output_tokens": 0}}
+    return (
+        [event({"type": "response.completed", "response": whole})]
+        if received.json["stream"]
+        else (200, whole)
+    )
+
+
 @both_ways
-@pytest.mark.parametrize("path", GENERATING)
-async def test_a_stopping_engine_loses_no_request_and_draws_few(path, stream):
-    stopping, sound = MockEngine(script=aborted), MockEngine(token_gap_s=0.002)
+@pytest.mark.parametrize(
+    ("path", "script"),
+    [*((path, aborted) for path in GENERATING), (CHAT, without_tokenizer), ("/v1/responses", void_response)],
+)
+async def test_a_stopping_engine_loses_no_request_and_draws_few(path, script, stream):
+    stopping, sound = MockEngine(script=script), MockEngine(token_gap_s=0.002)
     async with serving(stopping, sound, flags="--retry-max-retries 0") as gateway:
         for _ in range(15):
             answers = await asyncio.gather(*(ask(gateway, path, stream) for _ in range(2)))

@@ -12,11 +12,12 @@ from tidegate.wire.errors import ApiError
 BUSY_STATUSES = (429, 503)
 # How errors begin whose status does not tell. A client's text can only stand later in a message.
 _BLAME_BY_WORDS = {
-    "The request queue is full": Blame.BUSY_ENGINE,  # SGLang's three
+    "The request queue is full": Blame.BUSY_ENGINE,  # SGLang's five
     "The request is aborted by a higher priority request": Blame.BUSY_ENGINE,
     "Request waiting timeout reached": Blame.BUSY_ENGINE,
     "Generation aborted": Blame.STOPPING_ENGINE,
     "Aborted": Blame.STOPPING_ENGINE,
+    "cannot schedule new futures after shutdown": Blame.STOPPING_ENGINE,  # vLLM's tokenizer stops first
     "Context size has been exceeded": Blame.FULL_CONTEXT,  # llama-server's two
     "model is not loaded": Blame.MISSING_ROUTE,
 }
