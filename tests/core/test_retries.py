@@ -151,3 +151,22 @@ def test_slots_that_have_run_out_of_one_context_together_are_not_filled_past_it_
     assert len(world.running()) == 2
     world.serve_all()
     assert {request.outcome for request in requests} == {Outcome.COMPLETED}
+
+
+def test_a_waiter_does_not_follow_at_once_onto_an_engine_that_broke_an_answer_off():
+    world = World(1, **slots(1))
+    stream, waiter = world.send(), world.send()
+    world.emit(stream)
+    assert not world.fail(stream, Blame.BROKEN_ENGINE)
+    assert world.hold(waiter) == "busy"
+    world.advance(0.1)
+    assert waiter.stage is RUNNING
+
+
+@pytest.mark.parametrize(
+    ("blame", "is_retried"), [(Blame.UNREACHABLE_ENGINE, True), (Blame.BROKEN_ENGINE, False)]
+)
+def test_the_embedded_engine_is_tried_again_only_by_what_never_reached_it(blame, is_retried):
+    world = World(1)
+    world.engines[0].supervised = True
+    assert world.fail(world.send(), blame) == is_retried

@@ -47,7 +47,9 @@ class Retries:
         if setbacks.last_blame is Blame.MISSING_ROUTE:
             return len(setbacks.blames) < MAX_ENGINES_ASKED and self._has_untried_engine(flight, setbacks)
         if setbacks.last_blame.spends_retry:
-            return setbacks.retries_spent <= self.settings.max_retries and not flight.engine.supervised
+            # A request that has reached the embedded engine may be what stopped it, and would do so again.
+            is_safe = not flight.engine.supervised or setbacks.last_blame is Blame.UNREACHABLE_ENGINE
+            return is_safe and setbacks.retries_spent <= self.settings.max_retries
         return True
 
     def overdue(self, ticket: Ticket, now: float) -> Reason | None:
@@ -73,7 +75,8 @@ class Retries:
         if blame.spends_retry:
             setbacks.retries_spent += 1
             setbacks.returns_s = now + FIRST_PAUSE_S * setbacks.retries_spent
-        if blame in _PAUSING:
+        # An engine that breaks an answer off may be dying, so the next waiter does not follow at once.
+        if blame in _PAUSING or (blame is Blame.BROKEN_ENGINE and ticket.answer_begun):
             engine.breaker.pause(now)
         if blame in _SUSPECTED:
             engine.breaker.has_doubts = True
