@@ -18,8 +18,9 @@ from random import Random
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-from benchmarks.real_engines.programs import free_port, require, serving
+from benchmarks.real_engines.programs import require, serving
 from tests.support.gguf import MODEL
+from tests.support.processes import free_port
 from tidegate.config.serve import ServeConfig
 from tidegate.live.crowd import play_crowd
 from tidegate.live.replay import Target, open_sender

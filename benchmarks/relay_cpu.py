@@ -32,13 +32,13 @@ local sent, text = 0, string.rep("high water ", %d / 11)
 request = function()
   sent = sent + 1
   local messages = '"messages":[{"role":"user","content":"' .. (sent %% 64) .. text .. sent .. '"}]'
-  return wrk.format("POST", nil, {["content-type"] = "application/json"}, '{' .. messages .. ',%s')
+  return wrk.format("POST", nil, nil, '{' .. messages .. ',%s')
 end
 """
 
 
 @contextmanager
-def gateway(command, urls):
+def gateway(command, urls, headers=None):
     port = free_port()
     line = command.format(port=port, spare_port=free_port(), urls=" ".join(urls))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -48,7 +48,7 @@ def gateway(command, urls):
             Server(process, port, None),
             {"model": "m", "messages": [{"role": "user", "content": "Hi"}]},
         )
-        wait_until(lambda: server.call(CHAT, hello)[0] == 200, 60, f"an answer from `{line}`")
+        wait_until(lambda: server.call(CHAT, hello, headers)[0] == 200, 60, f"an answer from `{line}`")
         time.sleep(1)
         yield server
     finally:
@@ -56,12 +56,14 @@ def gateway(command, urls):
         process.wait()
 
 
-def cpu_us(server, prompt_bytes, connections=64, seconds=3, refused=False, **order):
+def cpu_us(server, prompt_bytes, connections=64, seconds=3, refused=False, headers=None, **order):
     """For each request that wrk completes."""
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(SCRIPT % (prompt_bytes, json.dumps({"model": "m", **order})[1:]))
         script.flush()
         load = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "20s", "-s", script.name]
+        for header in ({"content-type": "application/json"} | (headers or {})).items():
+            load += ["-H", ": ".join(header)]
         before_s = sum(server.process.cpu_times()[:2])
         summary = subprocess.check_output(["wrk", *load, server.url + CHAT], text=True)
         spent_s = sum(server.process.cpu_times()[:2]) - before_s

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.mock_engine import MockEngine
+from tests.support.postgres import Postgres
 from tests.support.store import Store
 from tidegate.cli.main import main
 
@@ -31,6 +32,23 @@ def absent_store():
 def store(absent_store):
     absent_store.start()
     return absent_store
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return f"sqlite:///{tmp_path}/tidegate.db"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, sqlite):
+    """The URL of an empty one, of either kind."""
+    return sqlite if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
 
 
 class Output(NamedTuple):

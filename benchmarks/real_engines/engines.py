@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.real_engines.programs import free_port, output_of, serving
+from benchmarks.real_engines.programs import output_of, serving
 from benchmarks.real_engines.weights import cut_weights
+from tests.support.processes import free_port
 
 MODEL_NAME = "cut:latest"
 SLOTS = 4
@@ -22,12 +23,12 @@ class Server:
 
 
 @contextmanager
-def llama_server(weights: Path, flags: Sequence[str] = ()) -> Iterator[Server]:
+def llama_server(weights: Path, flags: Sequence[str] = (), name: str = MODEL_NAME) -> Iterator[Server]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [
         *("llama-server", "--host", "127.0.0.1", "--port", port, "--offline", "--metrics"),
-        *("--model", weights, "--alias", MODEL_NAME, "--threads", 1, "--n-gpu-layers", 0),
+        *("--model", weights, "--alias", name, "--threads", 1, "--n-gpu-layers", 0),
         *("--parallel", SLOTS, "--ctx-size", SLOTS * SLOT_CONTEXT_TOKENS),
         *("--cache-ram", 0),  # it would keep every prompt, and search them all for each new one
         *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),  # 16 bits need AVX2

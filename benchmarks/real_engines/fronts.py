@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from benchmarks.real_engines.engines import SLOTS
-from benchmarks.real_engines.programs import free_port, serving
+from benchmarks.real_engines.programs import serving
 from benchmarks.real_engines.scoring import Targets
+from tests.support.processes import free_port
 
 HAPROXY_CONFIG = """\
 global

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -34,11 +33,6 @@ def output_of(*command: object, environment: Mapping[str, str] | None = None) ->
     if result.returncode:
         raise SystemExit(f"This failed: {shlex.join(words)}\n{result.stdout[-LOG_TAIL_CHARACTERS:]}")
     return result.stdout
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextmanager

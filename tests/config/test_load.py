@@ -10,10 +10,10 @@ from msgspec import structs
 
 from tests.config.support import serve_config
 from tidegate import AdmissionLimits, EngineMetrics
-from tidegate.config.convert import bare_type, is_table
 from tidegate.config.core_settings import core_settings
-from tidegate.config.flags import flag_name
 from tidegate.config.serve import ServeConfig, WorkerConfig
+from tidegate.config.sources.convert import bare_type, is_table
+from tidegate.config.sources.flags import flag_name
 from tidegate.config.urls import canonical_url, service_name
 
 FILES = {

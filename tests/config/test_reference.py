@@ -8,10 +8,10 @@ from msgspec import structs
 
 from tests.config.support import serve_config
 from tidegate import EngineAdmission, EngineMetrics
-from tidegate.config.convert import is_table
 from tidegate.config.core_settings import core_settings
-from tidegate.config.flags import description
 from tidegate.config.serve import ModelConfig, ServeConfig, TenantConfig, WorkerConfig
+from tidegate.config.sources.convert import is_table
+from tidegate.config.sources.flags import description
 from tidegate.core.engines.state import EngineState
 from tidegate.core.settings import Bucket, Group
 

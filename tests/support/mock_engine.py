@@ -86,8 +86,8 @@ class MockEngine:
     reports: str = "fresh"  # or frozen, partial, missing, malformed, silent
     other_load: Counter = field(default_factory=Counter)  # reported on top of its own, by `/load`'s names
     pages: dict = field(default_factory=dict)  # by path, in place of the dialect's; None never answers
-    # Given a `Received`, it may answer in the mock's place: with a status and a body, or with a list of
-    # events and seconds to pause.
+    # Given a `Received`, it may answer in the mock's place: with a status, a body and perhaps
+    # headers, or with a list of events and seconds to pause.
     script: Callable | None = None
 
     def __post_init__(self):
@@ -313,9 +313,9 @@ class MockEngine:
 
 async def _play(request, scripted):
     if isinstance(scripted, tuple):
-        status, body = scripted
+        status, body, *headers = scripted
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return web.Response(status=status, body=data, content_type="application/json")
+        return web.Response(status=status, body=data, content_type="application/json", headers=dict(*headers))
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     for step in scripted:

@@ -1,7 +1,9 @@
 """Runs a Tidegate command as a process on loopback."""
 
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -10,7 +12,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,9 +21,21 @@ START_LIMIT_S = 120
 IDLE_GAUGES = ("requests_waiting", "requests_inflight")
 
 
+def _own_ports():
+    """Below those that the system hands out, which another test could be given before ours is bound."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(20_000 + worker % 8, 32_000, 8))
+    random.shuffle(ports)
+    return itertools.cycle(ports)
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 def wait_until(condition, limit_s=15, what="the condition"):

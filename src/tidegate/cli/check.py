@@ -9,6 +9,7 @@ from tidegate.config.checks import require_engines
 from tidegate.config.core_settings import core_settings
 from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
+from tidegate.config.names import unknown_fallbacks
 from tidegate.config.secrets import masked
 from tidegate.config.serve import ServeConfig
 
@@ -21,6 +22,8 @@ def run(flags: Namespace) -> int:
     config = load(ServeConfig, flags)
     try:
         core_settings(config)
+        if unknown := next(unknown_fallbacks(config), None):
+            raise ConfigError(unknown)
         if config.names_engines:
             require_engines(config)
     except ConfigError as error:

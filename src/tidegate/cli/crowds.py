@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from msgspec import Meta, structs
 
 from tidegate.cli import traffic
-from tidegate.config.convert import convert
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import Seconds
+from tidegate.config.sources.convert import convert
 from tidegate.sim.agents.crowd import MOST_AGENTS, WARM_UP_SHARE, Crowd
 from tidegate.sim.reports.crowd_summary import CrowdRun, CrowdSummary
 from tidegate.sim.reports.crowd_table import counted, print_crowd_table

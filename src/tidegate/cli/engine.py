@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 
 from tidegate.cli.model import add_model_argument, require_engine_packages
 from tidegate.config.errors import ConfigError
-from tidegate.config.flags import add_flags
 from tidegate.config.load import load
 from tidegate.config.options import EngineConfig
+from tidegate.config.sources.flags import add_flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:

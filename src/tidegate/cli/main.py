@@ -8,13 +8,14 @@ from importlib import import_module
 from typing import NoReturn
 
 from tidegate.config.errors import ConfigError, suggestion
-from tidegate.config.other_routers import FLAG_ADVICE
+from tidegate.config.sources.other_routers import FLAG_ADVICE
 
 MAX_OPEN_FILES = 2**16
 COMMANDS = {
     "serve": "Run the gateway, for the embedded engine or for engines that already run.",
     "engine": "Run the embedded engine alone.",
     "check": "Validate a configuration and print it in full.",
+    "usage": "Report the stored usage, by tenant, user, key, model or time.",
     "simulate": "Play a trace against modelled engines, in virtual time.",
     "replay": "Send a trace to a live server, and report as `simulate` does.",
     "plan": "Find how many engines some traffic needs, or how much a fleet serves.",

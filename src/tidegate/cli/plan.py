@@ -12,14 +12,14 @@ import msgspec
 from msgspec import structs
 
 from tidegate.cli import crowds, traffic
-from tidegate.config.convert import convert
 from tidegate.config.errors import ConfigError
-from tidegate.config.files import read_table
-from tidegate.config.flags import add_flags
 from tidegate.config.load import load
 from tidegate.config.options import ModelOptions, ServerOptions
 from tidegate.config.secrets import KEY_FIELDS
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.convert import convert
+from tidegate.config.sources.files import read_table
+from tidegate.config.sources.flags import add_flags
 from tidegate.core.types.numbers import Fraction
 from tidegate.sim.agents.crowd import Crowd
 from tidegate.sim.agents.plan import CrowdPlanner

@@ -8,9 +8,9 @@ from random import Random
 
 from tidegate.cli import crowds, traffic
 from tidegate.config.errors import ConfigError
-from tidegate.config.flags import add_flags
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.flags import add_flags
 from tidegate.sim.agents.crowd import MOST_AGENTS
 from tidegate.sim.agents.simulation import CrowdSimulation
 from tidegate.sim.chaos import ChaosError, run_chaos

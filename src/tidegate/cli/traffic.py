@@ -10,9 +10,9 @@ from typing import Annotated, Any, get_args
 import msgspec
 from msgspec import Meta
 
-from tidegate.config.convert import convert
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import Seconds
+from tidegate.config.sources.convert import convert
 from tidegate.core.types.numbers import Count, Positive
 from tidegate.sim.profile import DEFAULT_PRESET, preset_names
 from tidegate.sim.reports.summary import Run, Summary

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from tidegate.config.convert import convert_fields
 from tidegate.config.errors import ConfigError
-from tidegate.config.files import read_table
+from tidegate.config.sources.convert import convert_fields
+from tidegate.config.sources.files import read_table
 from tidegate.config.urls import canonical_urls
 from tidegate.core.settings import Bucket, Group, SloOrder
 from tidegate.core.types.reports import Role

@@ -7,11 +7,12 @@ from msgspec import structs
 
 from tidegate.config.buckets import groups, has_place
 from tidegate.config.errors import ConfigError, suggestion
-from tidegate.config.flags import flag_name
+from tidegate.config.names import check_names
 from tidegate.config.normalize import Origins
 from tidegate.config.options import ModelOptions, ServerOptions
 from tidegate.config.secrets import key_digest
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.flags import flag_name
 from tidegate.config.urls import service_name
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -42,6 +43,7 @@ def check_serve(config: ServeConfig, origins: Origins) -> None:
     for name in ("ssl_certfile", "ssl_keyfile", "worker_ca_file"):
         if (path := getattr(config, name)) is not None and not Path(path).is_file():
             raise ConfigError(f"{origins[name]}: there is no file {path}.")
+    check_names(config, origins["models"])
     _check_roles(config, origins)
     _check_clients(config, origins)
 
@@ -65,7 +67,11 @@ def _check_clients(config: ServeConfig, origins: Origins) -> None:
     keys = [(origins["api_key"], config.api_key)] if config.api_key else []
     headers = [(origins["user_header"], config.user_header)]
     for name, tenant in config.tenants.items():
-        keys += [(f"{origins['tenants']}.{name}.keys", key) for key in tenant.keys]
+        keys += [(f"{origins['tenants']}.{name}.keys", key) for _, key in tenant.named_keys]
+        if isinstance(tenant.keys, dict) and len(set(map(key_digest, tenant.keys.values()))) < len(
+            tenant.keys
+        ):
+            raise ConfigError(f"{origins['tenants']}.{name}.keys: one key has two names.")
         headers.append((f"{origins['tenants']}.{name}.user_header", tenant.user_header))
     owners: dict[bytes, str] = {}
     for where, key in keys:

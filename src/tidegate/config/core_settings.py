@@ -8,6 +8,7 @@ from msgspec import structs
 
 from tidegate.config.buckets import groups
 from tidegate.config.errors import ConfigError
+from tidegate.config.names import model_names
 from tidegate.config.serve import ServeConfig, TenantConfig
 from tidegate.core.engines.caps import AdmissionLimits, EngineAdmission
 from tidegate.core.settings import Bucket, Group, Settings, Timeouts, TrafficClass
@@ -20,6 +21,8 @@ def core_tenant(name: str, config: TenantConfig) -> Tenant:
         weight=config.weight,
         max_concurrent_requests=config.max_concurrent_requests,
         tokens_per_minute=config.tokens_per_minute,
+        tokens_per_day=config.tokens_per_day,
+        tokens_per_month=config.tokens_per_month,
     )
 
 
@@ -34,6 +37,7 @@ def core_settings(config: ServeConfig) -> Settings:
         batch=TrafficClass(
             max_sequences=config.batch_queue_length, max_bytes=config.max_waiting_bytes, timeout_s=None
         ),
+        model_names=model_names(config),
         batch_floor=config.batch_floor,
         pacing=config.pacing == "auto",
         policy=config.policy,

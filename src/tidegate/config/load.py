@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from tidegate.config.checks import check_model_options, check_serve
-from tidegate.config.convert import convert, convert_fields
 from tidegate.config.errors import ConfigError
-from tidegate.config.files import read_table
-from tidegate.config.flags import flag_name
 from tidegate.config.normalize import Origins, normalize
 from tidegate.config.options import ModelOptions
-from tidegate.config.secrets import KEY_FIELDS
+from tidegate.config.secrets import KEY_FIELDS, URL_FIELDS
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.convert import convert, convert_fields
+from tidegate.config.sources.files import read_table
+from tidegate.config.sources.flags import flag_name
 
 Schema = TypeVar("Schema", bound=Struct)
-ENVIRONMENT = {name: f"TIDEGATE_{name.upper()}" for name in (*KEY_FIELDS, "shared_state")}
+ENVIRONMENT = {name: f"TIDEGATE_{name.upper()}" for name in (*KEY_FIELDS, *URL_FIELDS)}
 
 
 def load(schema: type[Schema], flags: Namespace) -> Schema:

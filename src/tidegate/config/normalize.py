@@ -7,15 +7,16 @@ are the keys themselves.
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec import structs
 
 from tidegate.config.buckets import checked_buckets, named_roles, read_bucket_file
-from tidegate.config.convert import convert
 from tidegate.config.errors import ConfigError
 from tidegate.config.secrets import resolve_engine_key, resolve_key
 from tidegate.config.serve import Port, ServeConfig, WorkerConfig
-from tidegate.config.urls import canonical_url, canonical_urls
+from tidegate.config.sources.convert import convert
+from tidegate.config.urls import canonical_origins, canonical_url, canonical_urls, database_url
 from tidegate.core.types.numbers import Count
 
 
@@ -33,6 +34,9 @@ def normalize(config: ServeConfig, flags: Namespace, origins: Origins) -> None:
     config.worker_dns = canonical_urls(config.worker_dns, origins["worker_dns"])
     if config.shared_state is not None:
         config.shared_state = _store_url(config.shared_state, origins["shared_state"])
+    if config.database is not None:
+        config.database = database_url(config.database, origins["database"])
+    config.cors_origins = canonical_origins(config.cors_origins, origins["cors_origins"])
     if (attempts := getattr(flags, "retry_max_attempts", None)) is not None:
         if hasattr(flags, "retry_max_retries"):
             raise ConfigError("--retry-max-attempts: give either this or --retry-max-retries.")
@@ -96,7 +100,7 @@ def _resolve_keys(config: ServeConfig, origins: Origins) -> None:
     if config.worker_api_key is not None:
         config.worker_api_key = resolve_engine_key(config.worker_api_key, origins["worker_api_key"])
     for name, tenant in config.tenants.items():
-        tenant.keys = [resolve_key(key, f"{origins['tenants']}.{name}.keys") for key in tenant.keys]
+        tenant.change_keys(partial(resolve_key, where=f"{origins['tenants']}.{name}.keys"))
 
 
 def _store_url(typed: str, where: str) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from tidegate.config.errors import ConfigError
-from tidegate.config.files import read_text
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.files import read_text
 
 KEY_FIELDS = ("api_key", "admin_key", "worker_api_key")
+URL_FIELDS = ("shared_state", "database")  # they may hold a password
 MASK = "***"
 
 
@@ -58,8 +59,9 @@ def masked(config: ServeConfig) -> dict[str, Any]:
     for holder in (table, *table["workers"]):
         holder.update({name: MASK for name in KEY_FIELDS if holder.get(name)})
     for tenant in table["tenants"].values():
-        tenant["keys"] = [MASK] * len(tenant["keys"])
-    if config.shared_state:
-        without_user = re.sub(r"//.*@", f"//{MASK}@", config.shared_state)
-        table["shared_state"] = re.sub(r"password=[^&]*", f"password={MASK}", without_user)
+        keys = tenant["keys"]
+        tenant["keys"] = dict.fromkeys(keys, MASK) if isinstance(keys, dict) else [MASK] * len(keys)
+    for name in filter(table.get, URL_FIELDS):
+        without_user = re.sub(r"//(?!/).*@", f"//{MASK}@", table[name])
+        table[name] = re.sub(r"password=[^&]*", f"password={MASK}", without_user)
     return table

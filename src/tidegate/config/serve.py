@@ -1,5 +1,6 @@
 """The options of `tidegate serve`. A field is a file key and, unless it holds tables, a flag."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -27,24 +28,47 @@ class WorkerConfig(Struct, kw_only=True, forbid_unknown_fields=True, frozen=True
     api_key: str | None = None
     bootstrap_port: Port | None = None
     max_num_seqs: Count | None = None  # for an engine that does not say
+    models: tuple[str, ...] = ()  # in place of its own list
+    external: bool = False  # an outside provider, which gets prompts only by consent
+    tokens_per_day: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokens_per_day is not None and not self.external:
+            raise ValueError("`tokens_per_day` is for an `external` worker")
+        if self.external and (self.role != "plain" or self.dialect not in (None, "openai")):
+            raise ValueError("an `external` worker takes no `role` and no `dialect`")
 
 
 class TenantConfig(Struct, kw_only=True, forbid_unknown_fields=True):
-    keys: list[str] = []  # plain, or `sha256:` and the hex digest
+    keys: list[str] | dict[str, str] = []  # plain, or `sha256:` and the hex digest; in a table, by name
+    models: list[str] | None = None  # unset: all but those of external workers
     weight: Positive = 1.0
     best_priority: int = 0
     ttft_slo_ms: Positive | None = None
     tpot_slo_ms: Positive | None = None
     max_concurrent_requests: Count | None = None
     tokens_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+    tokens_per_month: Count | None = None
     batch: bool = False
     user_header: str | None = None
+
+    @property
+    def named_keys(self) -> list[tuple[str, str]]:
+        """Those of a list have an empty name."""
+        return list(self.keys.items()) if isinstance(self.keys, dict) else [("", key) for key in self.keys]
+
+    def change_keys(self, change: Callable[[str], str]) -> None:
+        changed = [(name, change(key)) for name, key in self.named_keys]
+        self.keys = dict(changed) if isinstance(self.keys, dict) else [key for _, key in changed]
 
 
 class ModelConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     ttft_slo_ms: Positive | None = None
     tpot_slo_ms: Positive | None = None
     tokenizer_path: str | None = None
+    aliases: list[str] = []
+    fallbacks: list[str] = []
 
 
 class ServeConfig(ModelOptions, kw_only=True):
@@ -121,6 +145,7 @@ class ServeConfig(ModelOptions, kw_only=True):
     admin_key: Annotated[str | None, doc("The key for admin routes and the status page.")] = None
     tenants: dict[str, TenantConfig] = {}
     user_header: Annotated[str | None, doc("A header that tells the users of one key apart.")] = None
+    cors_origins: Annotated[list[str], doc("Origins whose pages may call the API, or `*`.")] = []
     ssl_certfile: Annotated[str | None, doc("Certificate chain, to serve TLS.")] = None
     ssl_keyfile: Annotated[str | None, doc("The certificate's private key.")] = None
     max_connections: Annotated[Count, doc("Client connections open at once.")] = 65_536
@@ -137,6 +162,14 @@ class ServeConfig(ModelOptions, kw_only=True):
     request_log: Annotated[str | None, doc("Append a trace of requests, without text, to this file.")] = None
     shared_state: Annotated[str | None, doc("URL of a Valkey or Redis that replicas share.")] = None
 
+    # Usage and batches.
+    database: Annotated[str | None, doc("URL of a SQLite or PostgreSQL database.")] = None
+    max_file_bytes: Annotated[Count, doc("Largest file of a batch.")] = 512 * 2**20
+    max_stored_bytes: Annotated[Count, doc("Bytes that a tenant may keep in files and batches.")] = 8 * 2**30
+    retention_days: Annotated[
+        float, Meta(gt=0, le=36_500, description="Days after which files and ended batches are deleted.")
+    ] = 30.0
+
     @property
     def names_engines(self) -> bool:
         return bool(self.model or self.workers or self.worker_file or self.worker_dns)
@@ -145,6 +178,11 @@ class ServeConfig(ModelOptions, kw_only=True):
     def intake_bytes(self) -> int:
         """The most that bodies may take while they are received and measured."""
         return max(self.max_waiting_bytes, 2 * self.max_body_bytes)
+
+    @property
+    def has_budgets(self) -> bool:
+        of_tenants = any(each.tokens_per_day or each.tokens_per_month for each in self.tenants.values())
+        return of_tenants or any(worker.tokens_per_day for worker in self.workers)
 
     @property
     def has_pairs(self) -> bool:

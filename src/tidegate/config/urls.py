@@ -1,4 +1,4 @@
-"""One spelling for each engine's URL, as it is also the engine's name."""
+"""One spelling for each URL. An engine's is also its name."""
 
 import re
 from urllib.parse import urlsplit
@@ -8,6 +8,7 @@ from tidegate.config.errors import ConfigError
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _API_SUFFIX = re.compile(r"/v1(/models|/completions|/chat/completions)?$")
 _HOST = re.compile(r"(?!\d+$)[\w.:-]+", re.ASCII)
+_ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", re.ASCII)
 _BASE_PATH = re.compile(r"[\w.~%/:@+=-]*", re.ASCII)
 
 
@@ -32,6 +33,24 @@ def canonical_url(typed: str, where: str) -> str:
 def canonical_urls(typed: list[str], where: str) -> list[str]:
     """A list may also be typed as one value, with commas or spaces."""
     return [canonical_url(url, where) for item in typed for url in item.replace(",", " ").split()]
+
+
+def canonical_origins(typed: list[str], where: str) -> list[str]:
+    """As browsers send them: in lower case, with no path and no default port."""
+    origins = []
+    for origin in (each for item in typed for each in item.lower().replace(",", " ").split()):
+        if not _ORIGIN.fullmatch(origin):
+            raise ConfigError(f"{where}: {origin[:200]!r} is no origin. Write it as https://HOST, or `*`.")
+        default_port = _DEFAULT_PORTS.get(origin.partition(":")[0])
+        origins.append(origin.removesuffix("/").removesuffix(f":{default_port}"))
+    return origins
+
+
+def database_url(typed: str, where: str) -> str:
+    url = re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql://", typed.strip())
+    if not re.match(r"postgresql://|sqlite:///(?!:memory:)[^?]", url):
+        raise ConfigError(f"{where}: expected sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME.")
+    return url
 
 
 def authority(host: str, port: int) -> str:

@@ -38,7 +38,7 @@ def make_receipt(
 
 
 def learn_from(ticket: Ticket, receipt: Receipt, usage: Usage | None, now: float) -> None:
-    model, arrival, refusal = ticket.model, ticket.arrival, receipt.refusal
+    model, refusal = ticket.model, receipt.refusal
     if usage is not None:
         model.calibrate(ticket.size, usage.prompt_tokens)
     is_lost = refusal is not None and refusal.reason in FOR_LOAD
@@ -46,6 +46,11 @@ def learn_from(ticket: Ticket, receipt: Receipt, usage: Usage | None, now: float
         is_lost = ticket.expires_s < math.inf and not receipt.in_time  # it had waited
         if receipt.output_tokens:
             model.traffic.lengths.add(receipt.output_tokens // ticket.sequences)
-    # A target that a header has tightened says nothing about our capacity. Nor does a turn, which may wait.
-    if is_lost and not (arrival.least_ttft_s or arrival.least_tpot_s or ticket.turn):
-        model.traffic.on_loss(ticket.patience_s, now)
+    if is_lost:
+        count_loss(ticket, now)
+
+
+def count_loss(ticket: Ticket, now: float) -> None:
+    """A target that a header has tightened says nothing of capacity. Nor does a turn, which may wait."""
+    if not (ticket.arrival.least_ttft_s or ticket.arrival.least_tpot_s or ticket.turn):
+        ticket.model.traffic.on_loss(ticket.patience_s, now)

@@ -45,7 +45,9 @@ class Retries:
         if ticket.answer_begun or setbacks.last_blame in (Blame.REQUEST, Blame.GATEWAY):
             return False
         if setbacks.last_blame is Blame.MISSING_ROUTE:
-            return len(setbacks.blames) < MAX_ENGINES_ASKED and self._has_untried_engine(flight, setbacks)
+            # A fallback's 404 is not the answer of the model that was asked for.
+            has_choice = ticket.overflow_reason is not None or self._has_untried_engine(flight, setbacks)
+            return has_choice and len(setbacks.blames) < MAX_ENGINES_ASKED
         if setbacks.last_blame.spends_retry:
             # A request that has reached the embedded engine may be what stopped it, and would do so again.
             is_safe = not flight.engine.supervised or setbacks.last_blame is Blame.UNREACHABLE_ENGINE

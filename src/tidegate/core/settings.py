@@ -61,6 +61,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     scheduling_policy: SchedulingPolicy = "priority"
     interactive: TrafficClass = TrafficClass()
     batch: TrafficClass = TrafficClass(max_sequences=65_536, timeout_s=None)
+    model_names: dict[str, str] = {}  # the configured names of models, and the one that each goes by
     batch_floor: float = 0.05  # the share of tokens that waiting batch work gets in any case
     pacing: bool = True
     policy: PolicyName = "auto"

@@ -46,7 +46,7 @@ SPARE_SEQUENCES = 2
 KV_SHARE = 0.93
 """Above it nothing starts: running answers still grow, and preempting them wastes their work."""
 
-BATCH_SHARE = 0.85
+BATCH_SHARE = 0.95
 """Batch work leaves the rest of every limit to the next chat."""
 
 RISK_PER_GAIN = 0.5

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
 from tidegate.config.errors import ConfigError
-from tidegate.config.files import read_text
 from tidegate.config.serve import WorkerConfig
+from tidegate.config.sources.files import read_text
 from tidegate.config.urls import authority, canonical_urls, service_name
 from tidegate.fleet.worker import Listing
 

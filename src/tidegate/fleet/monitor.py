@@ -115,6 +115,9 @@ class Monitor:
 
     async def _list_models(self) -> list[ListedModel]:
         listed = (await self._probe.json(MODELS_PATH, ModelList)).data
+        if named := self._worker.listing.config.models:
+            own, owner = {model.id: model for model in listed or ()}, listed[0].owned_by if listed else None
+            listed = [own.get(name) or ListedModel(name, owner) for name in named]
         if not listed:
             self._listed = []
             self._tell_info()

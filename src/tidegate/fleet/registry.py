@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import ssl
 from collections.abc import Coroutine
 from functools import partial
@@ -15,12 +16,14 @@ from tidegate.config.buckets import has_place, named_roles
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig, WorkerConfig
 from tidegate.config.urls import canonical_url
+from tidegate.core.engines.provider import Provider
 from tidegate.core.engines.state import EngineState
 from tidegate.core.types.reports import EngineInfo, Role
 from tidegate.driver import Driver
 from tidegate.fleet import discovery
 from tidegate.fleet.monitor import Monitor
 from tidegate.fleet.probe import Probe, open_session
+from tidegate.fleet.provider_monitor import ProviderMonitor
 from tidegate.fleet.worker import Listing, Worker
 
 log = logging.getLogger(__name__)
@@ -114,13 +117,15 @@ class Registry:
     def _reconcile(self) -> None:
         wanted: dict[str, Listing] = {}
         for listings in self._sources.values():
-            for url, listing in listings.items():
-                wanted.setdefault(url, listing)
+            for url, named in listings.items():
+                wanted.setdefault(url, named)
         for url, worker in list(self.workers.items()):
-            if url not in wanted or self._role(wanted[url]) != worker.engine.role:
+            listing = wanted.get(url)
+            kind = listing and (self._role(listing), listing.config.external)
+            if kind != (worker.engine.role, worker.is_external):
                 self._retire(worker)
-        for url, listing in wanted.items():
-            self._update(self.workers.get(url) or self._enlist(listing), listing)
+        for url, named in wanted.items():
+            self._update(self.workers.get(url) or self._enlist(named), named)
 
     def _role(self, listing: Listing) -> Role:
         config = listing.config
@@ -132,6 +137,7 @@ class Registry:
         engine = self._left.pop((url, role), None) or EngineState(url, role)
         engine.info, engine.probed, engine.draining = EngineInfo(), False, False
         engine.supervised = listing.supervised
+        engine.provider = (engine.provider or Provider()) if listing.config.external else None
         worker = self.workers[url] = Worker(listing, engine)
         self._driver.tell(self._core.add_engine, engine)
         return worker
@@ -147,14 +153,21 @@ class Registry:
         if listing != worker.listing:
             self._stop_monitor(worker)
         worker.listing, worker.engine.service = listing, listing.service
-        worker.api_key = listing.config.api_key or self._config.worker_api_key
-        if worker.secure:
-            worker.tls = self._tls = self._tls or _trust(None)
+        worker.api_key = listing.config.api_key
+        if (provider := worker.engine.provider) is not None:
+            provider.tokens_per_day = listing.config.tokens_per_day or math.inf
+            worker.tls = worker.tls or (_trust_also(self._config.worker_ca_file) if worker.secure else None)
+        else:
+            worker.api_key = worker.api_key or self._config.worker_api_key
+            if worker.secure:
+                worker.tls = self._tls = self._tls or _trust(None)
         if worker.url in self._monitors:
             self._monitors[worker.url][0].load_interval_s = self._config.probe_interval_secs
         elif self._session is not None:
             probe, interval_s = Probe(self._session, worker), self._config.probe_interval_secs
-            monitor = Monitor(worker, probe, self._driver, interval_s)
+            monitor = (ProviderMonitor if worker.is_external else Monitor)(
+                worker, probe, self._driver, interval_s
+            )
             self._monitors[worker.url] = monitor, self._spawn(monitor.run())
 
     def _stop_monitor(self, worker: Worker) -> None:
@@ -166,6 +179,13 @@ class Registry:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _trust_also(ca_file: str | None) -> ssl.SSLContext:
+    """A provider's certificate is most likely a public one, whatever our own engines have."""
+    context = _trust(ca_file)
+    context.load_default_certs()
+    return context
 
 
 def _trust(ca_file: str | None) -> ssl.SSLContext:

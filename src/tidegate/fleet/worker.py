@@ -29,6 +29,7 @@ class Worker:
         assert parts.hostname and parts.port, "the URL is canonical"
         self.listing = listing
         self.engine = engine
+        self.is_external = listing.config.external
         self.url = listing.config.url
         self.host = parts.hostname
         self.port = parts.port

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable
-from functools import partial
 from random import Random
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from tidegate.config.core_settings import core_settings
+from tidegate.config.names import unknown_fallbacks
 from tidegate.config.serve import ServeConfig
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.queue.spending import Calendar
 from tidegate.core.types.outcomes import Reason, Refusal
+from tidegate.database.periods import HOUR_S, end_of, start_of
 from tidegate.driver import Driver
 from tidegate.fleet.registry import Registry
 from tidegate.gateway.endpoints.admin import Admin
 from tidegate.gateway.endpoints.direct import Direct
 from tidegate.gateway.endpoints.health import Health
 from tidegate.gateway.endpoints.metrics import MetricsEndpoint
-from tidegate.gateway.endpoints.models import list_models
 from tidegate.gateway.endpoints.status.census import CensusTaker
 from tidegate.gateway.endpoints.status.history import History
 from tidegate.gateway.endpoints.status.page import StatusPage
-from tidegate.gateway.endpoints.table import Router, admin_routes, list_routes, public_routes
+from tidegate.gateway.endpoints.table import (
+    Router,
+    admin_routes,
+    list_routes,
+    public_routes,
+    without_database,
+)
 from tidegate.gateway.http.client_connection import ClientConnection, HttpServer
+from tidegate.gateway.http.cors import Cors
 from tidegate.gateway.http.engine_connection import EngineConnections
 from tidegate.gateway.http.limits import ByteBudget, InputLimits
 from tidegate.gateway.http.run_queue import LARGE_STEPS_PER_TURN, RunQueue
@@ -44,7 +54,9 @@ from tidegate.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from tidegate.gateway.shared_store import Rounds
+    from tidegate.gateway.storage.service import Storage
 
+log = logging.getLogger("tidegate")
 SWEEP_S = 0.2  # one sweep over all connections is far cheaper than a timer for each
 
 
@@ -80,6 +92,18 @@ class Gateway:
         self._direct = Direct(config, workers, catalog, stored, offload)
         self._unpacker = Unpacker(offload, tasks, config.max_body_bytes)
 
+        self.storage: Storage | None = None
+        if counters.ledger is not None:
+            from tidegate.gateway.storage import (  # only with a database are its libraries loaded
+                feeder,
+                service,
+            )
+
+            fleet = feeder.Fleet(self._intake, keyring, catalog, workers, lambda: registry.all_known)
+            self.storage = service.Storage(config, counters.ledger, driver, fleet, budget)
+        routes = self.storage.routes if self.storage else None
+        usage = routes.usage if routes else without_database
+
         history, census = History(core, counters), CensusTaker(core)
         self._status = StatusPage(config, core, workers, counters, history, census, keyring, health)
         metrics = MetricsEndpoint(core, workers, counters, history, census, health, budget, self._connections)
@@ -88,10 +112,11 @@ class Gateway:
             intake=self._intake,
             direct=self._direct,
             unpacker=self._unpacker,
-            lists=list_routes(partial(list_models, catalog, health.started_at), workers, self._direct),
+            lists=list_routes(catalog, health.started_at, workers, self._direct),
+            files_and_batches=routes.answer if routes else without_database,
             status_page=self._status.page,
             public=public_routes(health, metrics),
-            admin=admin_routes(Admin(registry, core, self.reloader.reload), self._status),
+            admin=admin_routes(Admin(registry, core, self.reloader.reload), self._status, usage),
             tasks=tasks,
             counters=counters,
         )
@@ -102,13 +127,17 @@ class Gateway:
             budget=budget,
             run_queue=run_queue,
             rationed=rationed,
+            cors=_cors(config),
         )
+        _warn_of(config)
         self._sweep()
 
     def new_connection(self) -> ClientConnection:
         return ClientConnection(self.server)
 
     async def close(self) -> None:
+        if self.storage is not None:
+            await self.storage.close()
         await self.registry.close()
         await self._direct.close()
         self.offload.close()
@@ -124,12 +153,15 @@ class Gateway:
         self._relay.refusal_status = config.refusal_status
         self._relay.keep_alive_s = config.keep_alive_secs
         self._relay.engines.connect_timeout_s = config.connect_timeout_secs
-        self.server.limits = _input_limits(config)
+        self.server.limits, self.server.cors = _input_limits(config), _cors(config)
         self._unpacker.max_body_bytes = config.max_body_bytes
         self.server.budget.configure(config.intake_bytes, _no_room(config))
         if self.rounds is not None:
             self.rounds.configure(config)
+        if self.storage is not None:
+            self.storage.configure(config)
         self.driver.tell(self.core.configure, settings)
+        _warn_of(config)
 
     def _connections(self) -> dict[str, int]:
         return {"client": len(self.server.connections), "engine": len(self.engine_connections.all)}
@@ -143,6 +175,7 @@ class Gateway:
                     connection.on_deadline()
         self.engine_connections.open_files.check(now)
         self._counters.flush(now)
+        self.driver.tell(self.core.on_calendar, _calendar(now))
 
 
 def _input_limits(config: ServeConfig) -> InputLimits:
@@ -151,7 +184,28 @@ def _input_limits(config: ServeConfig) -> InputLimits:
         max_header_bytes=config.max_header_bytes,
         max_body_bytes=config.max_body_bytes,
         client_timeout_s=config.client_timeout_secs,
+        takes_uploads=config.database is not None,
     )
+
+
+def _cors(config: ServeConfig) -> Cors | None:
+    return Cors(config.cors_origins) if config.cors_origins else None
+
+
+def _calendar(now: float) -> Calendar:
+    unix_s = time.time()
+    hour = int(unix_s) // HOUR_S
+    day_ends_s, month_ends_s = end_of("day", hour) * HOUR_S, end_of("month", hour) * HOUR_S
+    return Calendar(
+        start_of("day", hour), start_of("month", hour), now + day_ends_s - unix_s, now + month_ends_s - unix_s
+    )
+
+
+def _warn_of(config: ServeConfig) -> None:
+    for message in unknown_fallbacks(config):
+        log.warning("%s", message)
+    if config.has_budgets and config.database is None:
+        log.warning("Without `database`, budgets by the day and the month start afresh with each process.")
 
 
 def _no_room(config: ServeConfig) -> ApiError:

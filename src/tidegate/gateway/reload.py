@@ -21,6 +21,7 @@ NEED_RESTART = (
         "ssl_certfile",
         "ssl_keyfile",
         "shared_state",
+        "database",
         "log_level",
         "access_log",
         "request_log",

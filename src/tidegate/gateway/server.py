@@ -47,8 +47,12 @@ async def _serve(config: ServeConfig, load_config: Callable[[], ServeConfig]) ->
 
             gateway.rounds = Rounds(config, config.shared_state, gateway.driver, gateway.health)
             tasks.append(asyncio.create_task(gateway.rounds.run()))
+        if gateway.storage is not None:
+            await gateway.storage.open()
         base_url = await _listen(gateway, config)
         await gateway.registry.start()
+        if gateway.storage is not None:
+            gateway.storage.start()
         tasks.append(asyncio.create_task(_announce(gateway, base_url)))
         if config.model is not None:
             tasks.append(child := asyncio.create_task(supervise(config, gateway.registry)))
@@ -91,24 +95,32 @@ async def _listen(gateway: Gateway, config: ServeConfig) -> str:
 async def _announce(gateway: Gateway, base_url: str) -> None:
     while not gateway.health.is_ready():
         await asyncio.sleep(POLL_S)
-    announce(ready_line(base_url, next(iter(gateway.core.directory.models))))
+    announce(ready_line(base_url, gateway.health.served_model() or ""))
 
 
 async def _drain(gateway: Gateway, hurry: asyncio.Event) -> None:
     """A second signal skips the waiting."""
     config, clients = gateway.reloader.config, gateway.server.connections
+    jobs = gateway.storage.jobs if gateway.storage else None
+
+    def is_busy() -> bool:
+        return any(client.owes_answer for client in clients) or bool(jobs and jobs.has_lines_under_way)
+
     gateway.health.stopping, gateway.server.keeps_alive = True, False
     log.info("Shutting down: finishing %d requests.", sum(c.responder is not None for c in clients))
+    if jobs is not None:
+        jobs.stop(hang_up=False)
     await _until(hurry.is_set, config.shutdown_delay_secs)
     gateway.driver.tell(gateway.core.refuse_arrivals)
-    await _until(
-        lambda: hurry.is_set() or not any(c.owes_answer for c in clients), config.shutdown_drain_secs
-    )
+    await _until(lambda: hurry.is_set() or not is_busy(), config.shutdown_drain_secs)
+    if jobs is not None:
+        jobs.stop(hang_up=True)
     gateway.driver.tell(gateway.core.refuse_waiters)
     await gateway.server.run_queue.wait()  # for the refusals to be carried out
     for client in list(clients):
         client.close_with(refusal_error(Refusal(Reason.DRAINING, 1.0), 503))
-    await _until(lambda: not clients, LAST_WORDS_S)
+    await _until(lambda: not (clients or is_busy()), LAST_WORDS_S)
+    await gateway.server.run_queue.wait()  # for the last requests to be counted
 
 
 async def _until(condition: Callable[[], bool], limit_s: float) -> None:

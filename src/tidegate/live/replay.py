@@ -140,7 +140,7 @@ class Sender:
     def _headers(self, row: Row) -> dict[str, str]:
         config, session = self._target.config, session_of(row)
         tenant = config.tenants.get(row.tenant)
-        own_keys = [key for key in tenant.keys if not key.startswith("sha256:")] if tenant else []
+        own_keys = [key for _, key in tenant.named_keys if not key.startswith("sha256:")] if tenant else []
         key = own_keys[0] if own_keys else config.api_key
         headers = {
             "content-type": "application/json",

@@ -75,7 +75,7 @@ class SimulatedGateway:
         return Arrival(
             id="",
             time_s=row.arrival_s,
-            model=row.model,
+            model=self.core.directory.aliases.get(row.model, row.model),
             tenant=tenant,
             sequences=row.sequences,
             body_bytes=row.prompt_tokens * BYTES_PER_TOKEN,

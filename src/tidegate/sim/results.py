@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tidegate.config.names import model_names
 from tidegate.config.serve import ServeConfig
 from tidegate.config.terms import Terms, terms_for
 from tidegate.core.types import targets
@@ -34,7 +35,8 @@ class Result:
 
 def row_terms(row: Row, config: ServeConfig) -> Terms:
     """The configuration's terms. Where it sets no target, those that the trace recorded apply."""
-    own = terms_for(config, config.tenants.get(row.tenant), row.model, row.priority)
+    model = model_names(config).get(row.model, row.model) if config.models else row.model
+    own = terms_for(config, config.tenants.get(row.tenant), model, row.priority)
     if own.batch or row.batch:
         return Terms(own.priority, True, None, None)
     ttft_s, tpot_s = own.ttft_target_s or row.ttft_target_s, own.tpot_target_s or row.tpot_target_s

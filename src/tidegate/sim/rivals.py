@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec import structs
 
-from tidegate.config.convert import convert, convert_fields
 from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.convert import convert, convert_fields
 from tidegate.core.engines.caps import AdmissionLimits
 from tidegate.core.types.numbers import Count
 from tidegate.sim.scenario import Scenario

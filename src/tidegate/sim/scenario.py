@@ -72,7 +72,8 @@ def default_engines(config: ServeConfig, profiles: tuple[Profile, ...]) -> int:
 
 def named_engines(config: ServeConfig, settings: Settings) -> list[tuple[str, Role, str | None]]:
     """The workers, or else the engines that the buckets ask for: one for each id and for each service."""
-    named: list[tuple[str, Role, str | None]] = [(worker.url, worker.role, None) for worker in config.workers]
+    workers = [worker for worker in config.workers if not worker.external]
+    named: list[tuple[str, Role, str | None]] = [(worker.url, worker.role, None) for worker in workers]
     if named:
         return named
     for bucket in settings.buckets:

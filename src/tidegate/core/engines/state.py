@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tidegate.core.engines.breaker import Breaker
 from tidegate.core.engines.cache_mirror import Extent
 from tidegate.core.engines.load import Snapshot
+from tidegate.core.engines.provider import Provider
 from tidegate.core.pacing.pacer import Pacer
 from tidegate.core.pacing.work import Work
 from tidegate.core.types.outcomes import Usage
@@ -29,8 +32,10 @@ class EngineState:
         self.role = role
         self.service = service  # the discovery source that named it
         self.supervised = supervised  # the embedded engine, which must never have to queue
+        self.provider: Provider | None = None  # if it is an outside one
         self.info = EngineInfo()
-        self.cards: dict[str, ModelCard] = {}  # by every name that it answers to
+        self.cards: dict[str, ModelCard] = {}  # its own, by every name that leads to them
+        self.public_cards: list[ModelCard] = []  # under the names that its models go by
         self.shares_context = False  # its sequences have been seen to run out of one context together
         self.served_paths: set[bytes] = set()
         self.healthy = False
@@ -60,12 +65,24 @@ class EngineState:
         snapshot = self.last_snapshot
         return snapshot if snapshot is not None and now - snapshot.received_s <= stale_after_s else None
 
+    def is_closed_provider(self, now: float) -> bool:
+        provider = self.provider
+        return provider is not None and (
+            now < provider.rests_until_s or provider.spent_tokens >= provider.tokens_per_day
+        )
+
     def set_info(self, info: EngineInfo) -> None:
         if self.info.models and info.identity != self.info.identity:
             self.forget()
         self.info = info
-        self.cards = {alias: card for card in info.models for alias in card.aliases}
-        self.cards |= {card.name: card for card in info.models}
+
+    def name_models(self, names: Mapping[str, str]) -> None:
+        """`names` are the configured ones, each with the name that its model goes by."""
+        cards = self.info.models
+        self.public_cards = [card.renamed(names) for card in cards]
+        self.cards = {alias: card for card in cards for alias in card.aliases}
+        self.cards |= {public.name: card for public, card in zip(self.public_cards, cards, strict=True)}
+        self.cards |= {card.name: card for card in cards}
 
     def forget(self) -> None:
         """Whatever answers at its address may now be another engine."""

@@ -114,6 +114,8 @@ class Pacer:
 
     def spare_places(self, ticket: Ticket, now: float) -> int:
         """How many requests may wait on the engine once it is at its ceiling, this one among them."""
+        if ticket.yields_to_chat(now):  # in the engine's queue, it would stand before the next one
+            return 0
         ceiling, costs, mean_tokens = self.ceiling, self.costs, max(ticket.model.traffic.lengths.mean, 1)
         is_blind = not (ticket.arrival.stream or self.learner.has_reports)
         if is_blind and ceiling.ends // max(ceiling.sequences, tuning.FEW_SAMPLES) % 4 == 0:

@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import structs
+
 from tidegate.core import tuning
 from tidegate.core.engines.state import EngineState
 from tidegate.core.pacing.pacer import Pacer
@@ -23,6 +25,7 @@ class Need(NamedTuple):
     model: str
     context_tokens: int = 0
     path: bytes = b""  # only if some of the model's engines lack it
+    may_leave: bool = False  # for an outside provider
 
 
 class Directory:
@@ -35,13 +38,29 @@ class Directory:
         self._siblings: dict[tuple[frozenset[str], Role], dict[Pacer, None]] = {}
         self._lacking: set[EngineState] = set()  # those that are in some model's `missing_routes`
         self.configure(settings)
+        self.rename_models(0.0)
 
     def configure(self, settings: Settings) -> None:
+        """`rename_models` follows."""
         self._settings, self._has_one_bucket = settings, len(settings.buckets) == 1
         self.pools: dict[tuple[Need, str, Role], Pool] = {}
         self._pools_by_engine: dict[EngineState, list[Pool]] = {}
         self.routes: dict[tuple[Need, tuple[str, ...], str | None, Line], Route] = {}
         self._widest: dict[str, Route] = {}
+
+    def rename_models(self, now: float) -> None:
+        """By the settings. Nobody may be in the queue, whose places are counted by base model."""
+        self._model_table.configured = self._settings.model_names
+        for engine in self.engines.values():
+            engine.name_models(self._settings.model_names)
+        self._model_table.learn(self.engines.values(), None, now)
+        for model in self.models.values():
+            model.base = self.models.get(model.card.parent or "", model)
+
+    def follow_renaming(self, ticket: Ticket) -> None:
+        """Its model was dropped. If that was only a change of name, it is a request for the new one."""
+        if (model := self._model_table.successor(ticket.model)) is not None:
+            ticket.model, ticket.arrival = model, structs.replace(ticket.arrival, model=model.card.name)
 
     def pools_of(self, engine: EngineState) -> Sequence[Pool]:
         return self._pools_by_engine.get(engine, ())
@@ -55,7 +74,8 @@ class Directory:
         """`None` if no bucket fits. It must not be stranded."""
         model, pinned_engine = ticket.model, ticket.arrival.pinned_engine
         tiers, name = model.context_tiers, ticket.arrival.model
-        is_ordinary = pinned_engine is None and ticket.turn is None and not ticket.size.exact
+        may_leave = model.has_provider and name in ticket.arrival.consents
+        is_ordinary = pinned_engine is None and ticket.turn is None and not (ticket.size.exact or may_leave)
         if is_ordinary and self._has_one_bucket and len(tiers) <= 1 and not model.missing_routes:
             return self._widest.get(name) or self.widest_route(name)
         fitting = fitting_buckets(ticket, self._settings)
@@ -66,15 +86,17 @@ class Directory:
             # A prompt that seems too long for every engine goes to the largest, which decides.
             tier = bisect_left(tiers, context_tokens(ticket), hi=len(tiers) - 1)
         line = Line.COLD_TURNS if ticket.is_cold else Line.WARM_TURNS if ticket.turn else Line.REQUESTS
-        need = Need(name, tiers[tier] if tier else 0)
+        need = Need(name, tiers[tier] if tier else 0, b"", may_leave)
         if model.missing_routes.get(ticket.arrival.path):
             route = self._route(need._replace(path=ticket.arrival.path), fitting, pinned_engine, line)
             if route.has_engine():  # or else any engine may have it after all
                 return route
         return self._route(need, fitting, pinned_engine, line)
 
-    def widest_route(self, model: str) -> Route:
+    def widest_route(self, model: str, ticket: Ticket | None = None) -> Route:
         """Every engine that a request for the model could get, whatever its length."""
+        if ticket is not None and self.models[model].has_provider and model in ticket.arrival.consents:
+            return self._route(Need(model, may_leave=True), self._settings.buckets)
         route = self._widest.get(model)
         if route is None:
             route = self._widest[model] = self._route(Need(model), self._settings.buckets)
@@ -82,6 +104,7 @@ class Directory:
 
     def learn_models(self, engine: EngineState, now: float) -> bool:
         """Returns whether a model was dropped."""
+        engine.name_models(self._settings.model_names)
         self._find_siblings(engine)
         if has_dropped := self._model_table.learn(self.engines.values(), None, now):
             self._drop_unused()
@@ -165,7 +188,9 @@ class Directory:
         pool = self.pools.get((need, bucket_id, role))
         if pool is None:
             excluded = self.models[need.model].missing_routes.get(need.path, ())
-            pool = Pool(need.model, group, role, need.context_tokens, self._settings, excluded)
+            pool = Pool(
+                need.model, group, role, need.context_tokens, self._settings, excluded, need.may_leave
+            )
             self.pools[need, bucket_id, role] = pool
             for engine in filter(pool.accepts, self.engines.values()):
                 self._join(pool, engine)
@@ -187,7 +212,9 @@ class Directory:
     def _find_siblings(self, engine: EngineState) -> None:
         """Engines of the same models and role share one set of their pacers."""
         engine.pacer.siblings.pop(engine.pacer, None)
-        if engine.name in self.engines:
+        if engine.provider is not None:  # its limits say nothing of any other engine's
+            engine.pacer.siblings = {engine.pacer: None}
+        elif engine.name in self.engines:
             kind = (engine.info.base_models, engine.role)
             engine.pacer.siblings = self._siblings.setdefault(kind, {})
             engine.pacer.siblings[engine.pacer] = None

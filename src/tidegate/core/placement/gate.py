@@ -1,15 +1,17 @@
-"""Whether an engine may have a request now: its breaker, the caps, other replicas, then pacing."""
+"""Whether an engine may have a request now: its breaker and budget, the caps, other replicas, pacing."""
 
 from dataclasses import dataclass
 
 from tidegate.core.engines.caps import EngineMetrics
 from tidegate.core.engines.prefix_index import PrefixIndex
+from tidegate.core.engines.provider import Provider
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement import holds
 from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.pool import Pool
 from tidegate.core.placement.shared_limits import SharedLimits
 from tidegate.core.settings import Settings
+from tidegate.core.types.outcomes import Reason
 from tidegate.core.types.ticket import WAITING, Ticket
 
 
@@ -29,6 +31,8 @@ class Gate:
                 return Hold.BREAKER
             if now < breaker.busy_until_s:
                 return Hold.BUSY
+        if engine.provider is not None and (cause := _provider_hold(engine, engine.provider, ticket, now)):
+            return cause
         snapshot = engine.snapshot(now, self.settings.report_stale_s)
         if pool.admissions:
             metrics = EngineMetrics.observe(engine, snapshot, now)
@@ -48,6 +52,14 @@ class Gate:
         if uncached_tokens and ticket.size.blocks:
             uncached_tokens -= self.prefixes.cached_tokens(engine, ticket)
         return holds.hold(engine, snapshot, ticket, uncached_tokens, now)
+
+
+def _provider_hold(engine: EngineState, provider: Provider, ticket: Ticket, now: float) -> str | None:
+    if now < provider.rests_until_s:
+        return Hold.BUSY
+    output_tokens = engine.sequences * ticket.model.expected_output_tokens(None)
+    tokens = provider.spent_tokens + engine.pacer.workload.prompt_tokens + output_tokens
+    return Reason.PROVIDER_DAILY_TOKENS if tokens >= provider.tokens_per_day else None
 
 
 def _has_stand_in(pool: Pool, ticket: Ticket) -> bool:

@@ -33,9 +33,8 @@ class Hold(StrEnum):
 def hold(
     engine: EngineState, snapshot: Snapshot | None, ticket: Ticket, uncached_tokens: int, now: float
 ) -> Hold | None:
-    pacer, share, traffic = engine.pacer, 1.0, ticket.model.base.traffic
-    if ticket.arrival.batch and not ticket.promoted and traffic.has_interactive_work(now):
-        share = tuning.BATCH_SHARE
+    pacer, traffic = engine.pacer, ticket.model.base.traffic
+    share = tuning.BATCH_SHARE if ticket.arrival.batch and ticket.yields_to_chat(now) else 1.0
     if lacks_slots(engine, ticket, share):
         return Hold.SLOTS
     if pacer.has_enough_prompts(ticket, uncached_tokens, now):

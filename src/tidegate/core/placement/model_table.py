@@ -1,6 +1,6 @@
 """The models that engines list, and the other names that they go by."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from tidegate.core.engines.state import EngineState
@@ -27,16 +27,25 @@ class ModelTable:
     def __init__(self) -> None:
         self.by_name: dict[str, Model] = {}
         self.aliases: dict[str, str] = {}  # to a name in `by_name`
+        self.configured: Mapping[str, str] = {}  # these models exist whether an engine lists them or not
         self._orphans: dict[str, Orphan] = {}
+
+    def successor(self, model: Model) -> Model | None:
+        """What a dropped model is called now, if it has only been renamed."""
+        names = (self.aliases.get(name, name) for name in (model.card.name, *model.card.aliases))
+        return next(filter(None, map(self.by_name.get, names)), None)
 
     def learn(self, engines: Collection[EngineState], removed: EngineState | None, now: float) -> bool:
         """Read every engine's list again. Returns whether a model was dropped."""
-        cards = [card for engine in engines for card in engine.info.models]
-        listed = set()
+        cards = [card for engine in engines if engine.info.models for card in engine.public_cards]
+        listed = set(self.configured.values())
         for card in cards:
             base = self._model(ModelCard(card.parent), None) if card.parent else None
             self._model(card, base).card = card
             listed |= {card.name, card.parent or card.name}
+        for name in self.configured.values():
+            self._model(ModelCard(name), None)
+        self._orphans = {name: each for name, each in self._orphans.items() if name not in self.configured}
         unlisted = self.by_name.keys() - listed - self._orphans.keys()
         self._orphans = {name: orphan for name, orphan in self._orphans.items() if name not in listed}
         if removed is not None:
@@ -44,6 +53,7 @@ class ModelTable:
         dropped = self._drop(unlisted - self._orphans.keys())
         self._learn_aliases(cards, listed)
         self._learn_contexts(engines)
+        self._learn_providers(engines)
         for name, model in self.by_name.items():
             model.is_orphan = name in self._orphans
         return dropped
@@ -75,9 +85,18 @@ class ModelTable:
             del self.aliases[alias]
         for card in cards:
             names = listed.intersection(card.aliases) | {card.name}
-            name = min(names, key=lambda each: (len(each), each))
+            name = min(names, key=lambda each: (each not in self.configured, len(each), each))
             others = {*card.aliases} - listed | {card.name}
             self.aliases.update(dict.fromkeys(others - {name}, name))
+        self.aliases.update({alias: name for alias, name in self.configured.items() if alias != name})
+
+    def _learn_providers(self, engines: Collection[EngineState]) -> None:
+        outside = {name for engine in engines if engine.provider is not None for name in engine.cards}
+        inside = {name for engine in engines if engine.provider is None for name in engine.cards}
+        for name, model in self.by_name.items():
+            model.has_provider = name in outside
+            if model.has_provider or name in inside:  # a provider's model stays closed once it is removed
+                model.has_own_engine = name in inside
 
     def _learn_contexts(self, engines: Collection[EngineState]) -> None:
         contexts: dict[str, set[int]] = {}

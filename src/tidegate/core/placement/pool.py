@@ -24,7 +24,9 @@ class Pool:
         context_tokens: int,
         settings: Settings,
         excluded: Container[str] = (),
+        takes_providers: bool = False,
     ) -> None:
+        self._takes_providers = takes_providers  # it is for requests whose tenants have consented
         self._excluded = excluded  # the engines that lack the route that this pool is for
         self.model = model
         self.group = group
@@ -44,6 +46,7 @@ class Pool:
         return (
             engine.ready
             and engine.role == self.role
+            and (engine.provider is None or self._takes_providers)
             and (not (ids or services) or engine.name in ids or engine.service in services)
             and engine.name not in self._excluded
             and card is not None

@@ -46,6 +46,13 @@ class Route:
             answer.members and (prefill is None or prefill.members) for answer, prefill in self.buckets
         )
 
+    def has_spent_its_budgets(self) -> bool:
+        """Whether its engines are all outside providers that take no more today."""
+        return self.has_engine() and all(
+            engine.provider is not None and engine.provider.spent_tokens >= engine.provider.tokens_per_day
+            for engine in self.readers()
+        )
+
     def may_have_room(self) -> bool:
         return any(answer.open and (prefill is None or prefill.open) for answer, prefill in self.buckets)
 

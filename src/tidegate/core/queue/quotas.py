@@ -1,8 +1,11 @@
-"""Tenants' own limits: requests at once, and tokens a minute."""
+"""Tenants' own limits: requests at once, and tokens a minute, a day and a month."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tidegate.core.types.outcomes import Outcome, Reason, Refusal
+from tidegate.core.queue.spending import Calendar, Spent
+from tidegate.core.types.outcomes import Reason, Refusal
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Tenant
 from tidegate.core.types.ticket import Ticket
@@ -13,12 +16,15 @@ CONCURRENCY_RETRY_S = 1.0
 
 @dataclass(slots=True)
 class Quota:
-    """Owns what one tenant is using: its requests, and a leaky bucket of its tokens."""
+    """Owns what one tenant is using: its requests, a leaky bucket of its tokens, and its budgets' counts."""
 
     updated_s: float
     requests: int = 0  # waiting or running
     spent_tokens: float = 0.0  # leaks away at the tenant's rate
     charged_tokens: float = 0.0  # in all, for other replicas to follow
+    expected_tokens: int = 0  # of the requests that have not ended
+    day_tokens: int = 0
+    month_tokens: int = 0
 
     def leak(self, tenant: Tenant, now: float) -> None:
         leaked_tokens = (now - self.updated_s) * (tenant.tokens_per_minute or 0) / MINUTE_S
@@ -34,10 +40,20 @@ class Quotas:
 
     def __init__(self) -> None:
         self.by_tenant: dict[str, Quota] = {}
+        self.calendar = Calendar()
 
     def refusal(self, tenant: Tenant, now: float) -> Refusal | None:
+        quota, calendar = self._of(tenant.name, now), self.calendar
+        month_left = (tenant.tokens_per_month or math.inf) - quota.month_tokens
+        day_left = (tenant.tokens_per_day or math.inf) - quota.day_tokens
+        if month_left <= 0:
+            return Refusal(Reason.TENANT_MONTHLY_TOKENS, calendar.month_ends_s - now)
+        if day_left <= 0:
+            return Refusal(Reason.TENANT_DAILY_TOKENS, calendar.day_ends_s - now)
+        if month_left <= quota.expected_tokens or day_left <= quota.expected_tokens:  # they may use less
+            reason = Reason.TENANT_DAILY_TOKENS if day_left < month_left else Reason.TENANT_MONTHLY_TOKENS
+            return Refusal(reason, CONCURRENCY_RETRY_S)
         most_requests, most_tokens = tenant.max_concurrent_requests, tenant.tokens_per_minute
-        quota = self.by_tenant.setdefault(tenant.name, Quota(now))
         if most_requests is not None and quota.requests >= most_requests:
             return Refusal(Reason.TENANT_CONCURRENCY, CONCURRENCY_RETRY_S)
         if most_tokens is not None:
@@ -48,17 +64,33 @@ class Quotas:
         return None
 
     def take(self, ticket: Ticket) -> None:
-        quota = self.by_tenant[ticket.arrival.tenant.name]
+        quota, tokens = self.by_tenant[ticket.arrival.tenant.name], round(ticket.cost_tokens)
         quota.requests += 1
-        quota.charge(ticket.cost_tokens)
-        ticket.quota_tokens = ticket.cost_tokens
+        quota.expected_tokens += tokens
+        quota.charge(tokens)
+        ticket.quota_tokens = tokens
 
     def settle(self, ticket: Ticket, receipt: Receipt) -> None:
-        """A request that never started, or failed without output, costs its tenant nothing."""
         if ticket.quota_tokens is not None:
-            is_owed = receipt.outcome in (Outcome.COMPLETED, Outcome.CANCELLED) or receipt.output_tokens
-            has_run = receipt.started_s is not None
-            used_tokens = receipt.prompt_tokens + receipt.output_tokens if has_run and is_owed else 0
-            quota = self.by_tenant[ticket.arrival.tenant.name]
+            quota, tokens = self.by_tenant[ticket.arrival.tenant.name], receipt.owed_tokens
             quota.requests -= 1
-            quota.charge(used_tokens - ticket.quota_tokens)
+            quota.expected_tokens -= ticket.quota_tokens
+            quota.day_tokens += tokens
+            quota.month_tokens += tokens
+            quota.charge(tokens - ticket.quota_tokens)
+
+    def on_calendar(self, calendar: Calendar) -> None:
+        if calendar.day != self.calendar.day:
+            for quota in self.by_tenant.values():
+                quota.day_tokens = 0
+                if calendar.month != self.calendar.month:
+                    quota.month_tokens = 0
+        self.calendar = calendar
+
+    def on_spending(self, by_tenant: Mapping[str, Spent], now: float) -> None:
+        for name, spent in by_tenant.items():
+            quota = self._of(name, now)
+            quota.day_tokens, quota.month_tokens = spent.day_tokens, spent.month_tokens
+
+    def _of(self, name: str, now: float) -> Quota:
+        return self.by_tenant.get(name) or self.by_tenant.setdefault(name, Quota(now))

@@ -25,6 +25,8 @@ class Model:
         self.tokens_per_byte = Ratio(PRIOR_TOKENS_PER_BYTE)
         self.traffic = Traffic()
         self.missing_routes: dict[bytes, dict[str, float]] = {}  # by path: each engine, and until when
+        self.has_provider = False  # an outside provider lists it
+        self.has_own_engine = True  # or may have one that has not been reached yet
         self.is_orphan = False  # its engines were removed
         self.is_dropped = False  # it is no longer listed, though requests may still refer to it
 

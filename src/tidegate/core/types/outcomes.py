@@ -32,10 +32,17 @@ class Reason(StrEnum):
     MAX_INFLIGHT_REQUESTS = "max_inflight_requests"
     TENANT_CONCURRENCY = "tenant_concurrency"
     TENANT_TOKENS = "tenant_tokens"
+    TENANT_DAILY_TOKENS = "tenant_daily_tokens"
+    TENANT_MONTHLY_TOKENS = "tenant_monthly_tokens"
+    PROVIDER_DAILY_TOKENS = "provider_daily_tokens"
     NO_BUCKET = "no_bucket"
 
 
 FOR_LOAD = frozenset((Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.DISPLACED, Reason.DEADLINE))
+BY_CALENDAR = frozenset(
+    (Reason.TENANT_DAILY_TOKENS, Reason.TENANT_MONTHLY_TOKENS, Reason.PROVIDER_DAILY_TOKENS)
+)
+OVER_QUOTA = BY_CALENDAR | {Reason.TENANT_CONCURRENCY, Reason.TENANT_TOKENS}
 
 
 class Refusal(Struct, frozen=True, gc=False):

@@ -28,6 +28,12 @@ class Receipt(Struct, frozen=True, gc=False):
     wait_s: float
 
     @property
+    def owed_tokens(self) -> int:
+        """A request that never started, or failed without output, costs its tenant nothing."""
+        is_owed = self.outcome is COMPLETED or self.outcome is Outcome.CANCELLED or self.output_tokens
+        return self.prompt_tokens + self.output_tokens if is_owed and self.started_s is not None else 0
+
+    @property
     def in_time(self) -> bool:
         arrival = self.arrival
         if arrival.ttft_target_s is None and self.first_token_s is None:

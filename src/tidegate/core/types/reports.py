@@ -1,5 +1,6 @@
 """What engines say about themselves. `None` always means unknown, never zero."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +13,12 @@ class ModelCard:
     context_tokens: int | None = None
     parent: str | None = None  # an adapter's base model
     aliases: tuple[str, ...] = ()  # other names that its engine answers to
+
+    def renamed(self, names: Mapping[str, str]) -> "ModelCard":
+        own_names = (self.name, *self.aliases)
+        name = next((names[each] for each in own_names if each in names), self.name)
+        parent = self.parent and names.get(self.parent, self.parent)
+        return ModelCard(name, self.context_tokens, parent, tuple(each for each in own_names if each != name))
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,8 @@ class Tenant(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     weight: Positive = 1.0
     max_concurrent_requests: Count | None = None
     tokens_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+    tokens_per_month: Count | None = None
 
 
 class Arrival(Struct, frozen=True, gc=False):
@@ -37,6 +39,13 @@ class Arrival(Struct, frozen=True, gc=False):
     from_agent: bool = False  # by its client's headers
     pinned_engine: str | None = None  # the only engine that can serve it
     path: bytes = b""  # which an engine may lack; empty if its 404 could mean something else
+    fallbacks: tuple[str, ...] = ()  # the models that may serve it in place of a refusal, in order
+    consents: frozenset[str] = frozenset()  # the models for which it may go to an outside provider
+    overflowed_from: str | None = None  # the model that it asked for, once `model` is a fallback
+
+    @property
+    def asked_model(self) -> str:
+        return self.overflowed_from or self.model
 
     @property
     def generates(self) -> bool:

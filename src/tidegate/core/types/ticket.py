@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tidegate.core.types.model import Model
 from tidegate.core.types.order import Level, Rank
+from tidegate.core.types.outcomes import Reason
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.request import Arrival, Size
 from tidegate.core.types.setbacks import Setbacks
@@ -45,10 +46,11 @@ class Ticket(Struct, eq=False):
     cost_tokens: float = 0.0  # prompt and expected answer
 
     # The queue's.
-    quota_tokens: float | None = None  # taken from its tenant's quota; None until it is counted
+    quota_tokens: int | None = None  # taken from its tenant's quota; None until it is counted
     patience_s: float = math.inf  # how long a request like it may wait, whatever its prompt
     start_by_s: float = math.inf  # any later, and its first token misses the target
     expires_s: float = math.inf
+    last_expiry_s: float = math.inf  # if it has fallbacks; `expires_s` may then only be the time to try them
     may_be_late: bool = False  # it is a turn, or too long to meet its target even on an idle engine
     floods: bool = False  # its sender asks for more than its fair share
     promoted: bool = False  # batch work that the batch floor has moved to the front
@@ -66,6 +68,7 @@ class Ticket(Struct, eq=False):
     placement_reason: str | None = None
     reserved_engine: str | None = None  # the one engine that makes room for this large request
     is_sample: bool = True  # of its model's traffic
+    overflow_reason: Reason | None = None  # for which its own model would have refused it
 
     # The retry rule's.
     setbacks: Setbacks | None = None  # once an attempt has failed
@@ -90,6 +93,10 @@ class Ticket(Struct, eq=False):
         usual_tokens = self.model.traffic.cost_tokens.value
         return max(self.cost_tokens, 1) / usual_tokens if usual_tokens else 1.0
 
+    def yields_to_chat(self, now: float) -> bool:
+        """Whether it is batch work that has to leave room for interactive requests."""
+        return self.arrival.batch and not self.promoted and self.model.base.traffic.has_interactive_work(now)
+
     def paced_targets(self, now: float) -> tuple[float, float]:
         """When its first token is due, and its gap target, as far as others may be held back for them."""
         arrival = self.arrival
@@ -99,6 +106,16 @@ class Ticket(Struct, eq=False):
         ):
             return max(due_s, arrival.time_s + arrival.least_ttft_s), max(gap_s, arrival.least_tpot_s)
         return due_s, gap_s
+
+    def forget_terms(self) -> None:
+        """Those that hold only for one model."""
+        self.patience_s = self.start_by_s = self.expires_s = self.overdue_s = self.history_tokens = math.inf
+        self.turn = self.warmth = self.last_engine = self.reserved_engine = None
+        self.may_be_late = self.floods = False
+
+    def restore(self, copy: "Ticket") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(copy, name))
 
     def set_size(self, size: Size) -> None:
         model, arrival = self.model, self.arrival

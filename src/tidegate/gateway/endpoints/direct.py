@@ -18,9 +18,9 @@ from tidegate.gateway.http.messages import HttpRequest, Reply, request_id, text_
 from tidegate.gateway.http.open_files import out_of_files_error
 from tidegate.gateway.intake.catalog import Catalog
 from tidegate.gateway.intake.offload import LARGE_BODY_BYTES, Offload
-from tidegate.gateway.relay.failures import blame_for
+from tidegate.gateway.relay.failures import ACCOUNT_STATUSES, blame_for
 from tidegate.gateway.relay.keys import Caller
-from tidegate.gateway.relay.outgoing import forwarded, model_changes
+from tidegate.gateway.relay.outgoing import forwarded, model_changes, without_other_models
 from tidegate.gateway.relay.refusals import no_engine_error
 from tidegate.gateway.relay.stored_responses import StoredResponses, swapped
 from tidegate.wire.answers import previous_id_in
@@ -53,26 +53,33 @@ class Direct:
     async def close(self) -> None:
         await self._session.close()
 
-    async def ask_any_engine(self, http: HttpRequest, api: Api, caller: Caller) -> Reply:
+    def ready_workers(self, api: Api | None = None, with_providers: bool = False) -> list[Worker]:
         workers = [worker for worker in self._workers.values() if worker.engine.ready]
-        workers.sort(key=lambda worker: worker.engine.sequences)
+        workers = [worker for worker in workers if with_providers or not worker.is_external]
+        workers.sort(key=lambda worker: (worker.is_external, worker.engine.sequences))
         if api is OLLAMA:  # SGLang has its routes too, and knows less
             workers.sort(key=lambda worker: not isinstance(worker.dialect, Ollama))
+        return workers
+
+    async def ask_any_engine(self, http: HttpRequest, api: Api, caller: Caller) -> Reply:
         if http.method != b"POST":
-            return await self.first_answer(http, workers)
+            return await self.first_answer(http, self.ready_workers(api))
         if len(http.body) > LARGE_BODY_BYTES:
             fields, spans = await self._offload.run(partial(outline, api, b""), http.body)
         else:
             fields, spans = read_fields(api, http.body), None
-        model, common = self._catalog.resolve(fields.model), fields.without_hosts()
+        model, common = self._catalog.resolve(fields.model, caller), fields.without_hosts()
         if fields.previous_response_id:
             stored = self._stored_responses.find(fields.previous_response_id, caller)
             common["previous_response_id"] = msgspec.json.encode(stored.engine_id)
 
         def edited_for(worker: Worker) -> HttpRequest:
             changes = common | model_changes(worker, model, fields.model, b"")
+            if caller.models is not None:
+                changes = without_other_models(worker, fields, http.body, spans) | changes
             return structs.replace(http, body=b"".join(edit(http.body, changes, spans))) if changes else http
 
+        workers = self.ready_workers(api, with_providers=model in caller.consents)
         return await self.first_answer(
             http, [each for each in workers if model in each.engine.cards], edited_for
         )
@@ -88,9 +95,12 @@ class Direct:
             asked.append(worker)
             return http
 
-        workers = [
-            each for each in self._workers.values() if each.engine.healthy and holder in (None, each.url)
-        ]
+        def may_hold(worker: Worker) -> bool:
+            if worker.is_external:
+                return holder == worker.url and not caller.consents.isdisjoint(worker.engine.cards)
+            return holder in (None, worker.url)
+
+        workers = [each for each in self._workers.values() if each.engine.healthy and may_hold(each)]
         reply = await self.first_answer(http, workers, noted)
         if reply.status != 200:
             return reply
@@ -130,8 +140,10 @@ class Direct:
         own_id, config = request_id(http), self.config
         headers = {
             name.decode(errors="replace"): value.decode(errors="replace")
-            for name, value in forwarded(http.headers)
+            for name, value in forwarded(http.headers, worker)
         }
+        if not worker.is_external:
+            headers["x-request-id"] = own_id
         async with self._session.request(
             "GET" if http.method == b"HEAD" else http.method.decode(),
             worker.url + http.target.decode(errors="replace"),
@@ -139,10 +151,12 @@ class Direct:
             timeout=aiohttp.ClientTimeout(
                 config.first_byte_timeout_secs, sock_connect=config.connect_timeout_secs
             ),
-            **worker.request_options(headers | {"x-request-id": own_id}),
+            **worker.request_options(headers),
         ) as answer:
             body = await read_at_most(answer, MAX_ANSWER_BYTES)
         if body is None:
             raise ApiError(502, f"The engine's answer exceeds {MAX_ANSWER_BYTES} bytes.")
+        if worker.is_external and answer.status in ACCOUNT_STATUSES:
+            raise ApiError(502, f"The engine turned down the gateway's key (HTTP {answer.status}).")
         lines = {"content-type": answer.content_type, "x-request-id": own_id, "x-tidegate-engine": worker.url}
         return Reply(answer.status, body, text_header_lines(lines))

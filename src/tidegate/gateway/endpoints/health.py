@@ -1,6 +1,7 @@
 """Whether the gateway can serve, and the routes that say so."""
 
 import time
+from itertools import chain
 
 from tidegate.core.placement.directory import Directory
 from tidegate.core.replicas.replica import Replica
@@ -21,10 +22,14 @@ class Health:
         self.awaits_leases = False  # it has only just joined the other replicas
 
     def is_ready(self) -> bool:
+        return not self.awaits_leases and self.served_model() is not None
+
+    def served_model(self) -> str | None:
+        """One that has a ready engine, by preference one of our own."""
         directory = self._directory
-        return not self.awaits_leases and any(
-            directory.widest_route(model).has_engine() for model in directory.models
-        )
+        own = (name for name in directory.models if directory.widest_route(name).has_engine())
+        providers = (engine for engine in directory.engines.values() if engine.provider and engine.ready)
+        return next(chain(own, (engine.public_cards[0].name for engine in providers)), None)
 
     def alive(self, http: HttpRequest) -> Reply:
         return json_reply({"status": "ok"})

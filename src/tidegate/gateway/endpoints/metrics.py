@@ -102,6 +102,8 @@ class MetricsEndpoint:
         if (replica := self.health.replica) is not None:
             yield _gauge("replicas", "Replicas last seen, this one among them.", {(): len(replica.peers) + 1})
             yield _gauge("shared_state_up", "0 while it goes on without the store.", {(): not replica.alone})
+        if (ledger := self.counters.ledger) is not None:
+            yield _gauge("database_up", "0 while usage cannot be stored.", {(): ledger.is_stored})
         yield from PROCESS_COLLECTOR.collect()
 
 
@@ -154,6 +156,8 @@ def _models(
     known = {name: Totals() for name in core.directory.models}
     totals = known | counters.by_model
     yield from _totals("model", totals)
+    overflowed = {name: each.overflowed for name, each in totals.items()}
+    yield _counter("model_overflowed", "Requests for it that a fallback took.", overflowed, "model")
     waiting = {name: census.cold_turns_by_model[name] for name in known}
     yield _gauge("model_sessions_waiting", "Agents' turns that wait for room in a cache.", waiting, "model")
     queries = {name: each.cache_query_tokens for name, each in totals.items()}

@@ -10,13 +10,17 @@ from tidegate.fleet.dialects.ollama import TAGS_PATH, Entries, Entry, Ollama
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.endpoints.direct import Direct
 from tidegate.gateway.http.messages import HttpRequest, Reply, json_reply
+from tidegate.gateway.intake.catalog import Catalog
+from tidegate.gateway.relay.keys import Caller
 from tidegate.wire.errors import ApiError
 
 LIST_TIMEOUT_S = 4.0
 PATHS = (TAGS_PATH.encode(), b"/api/ps")
 
 
-async def merged_list(direct: Direct, workers: Mapping[str, Worker], http: HttpRequest) -> Reply:
+async def merged_list(
+    direct: Direct, workers: Mapping[str, Worker], catalog: Catalog, http: HttpRequest, caller: Caller
+) -> Reply:
     """An engine that is down gives the models that it last listed, and has none loaded."""
 
     async def list_of(worker: Worker) -> list[Entry] | None:
@@ -31,12 +35,18 @@ async def merged_list(direct: Direct, workers: Mapping[str, Worker], http: HttpR
         return [entry for entry in tags if entry.get("name") in worker.engine.cards]
 
     asked = [worker for worker in workers.values() if worker.dialect.speaks_ollama]
-    lists = [each for each in await asyncio.gather(*map(list_of, asked)) if each is not None]
-    if not lists:
-        return await direct.first_answer(http, [worker for worker in workers.values() if worker.engine.ready])
+    lists = await asyncio.gather(*map(list_of, asked))
+    if caller.models is None and all(each is None for each in lists):
+        return await direct.first_answer(http, direct.ready_workers())
     by_name: dict[str, Entry] = {}
-    for entry in (entry for each in lists for entry in each):
-        by_name.setdefault(str(entry.get("name")), entry)
+    for worker, entries in zip(asked, lists, strict=True):
+        cards = zip(worker.engine.info.models, worker.engine.public_cards, strict=False)
+        renamed = {own.name: public.name for own, public in cards if own.name != public.name}
+        for entry in entries or ():
+            if name := renamed.get(str(entry.get("name"))):
+                entry = entry | {"name": name, "model": name}
+            if catalog.allows(name := str(entry.get("name")), caller):
+                by_name.setdefault(name, entry)
     return json_reply({"models": list(by_name.values())})
 
 

@@ -13,18 +13,22 @@ from tidegate.gateway.endpoints.admin import Admin
 from tidegate.gateway.endpoints.direct import Direct
 from tidegate.gateway.endpoints.health import Health
 from tidegate.gateway.endpoints.metrics import MetricsEndpoint
+from tidegate.gateway.endpoints.models import list_models
 from tidegate.gateway.endpoints.status.page import StatusPage
 from tidegate.gateway.http.messages import HttpRequest, Reply, Sink, header_text
 from tidegate.gateway.http.tasks import Job, Tasks
+from tidegate.gateway.intake.catalog import Catalog
 from tidegate.gateway.intake.intake import Intake
 from tidegate.gateway.intake.unpacking import Unpacker
 from tidegate.gateway.observe.counters import Counters
-from tidegate.gateway.relay.keys import Keyring
+from tidegate.gateway.relay.keys import Caller, Keyring
 from tidegate.gateway.relay.rejections import reject
 from tidegate.wire import apis
 from tidegate.wire.errors import ApiError
 
 Handler = Callable[[HttpRequest], Reply | Job]
+CallerHandler = Callable[[HttpRequest, Caller], Reply | Job]
+_NEEDS_DATABASE = re.compile(rb"/v1/(files|batches)(/|$)")
 _STORED = re.compile(
     rb"(?:GET|DELETE) /v1/responses/([\w-]+)(?:/input_items)?|POST /v1/responses/([\w-]+)/cancel"
 )
@@ -40,18 +44,22 @@ def public_routes(health: Health, metrics: MetricsEndpoint) -> dict[bytes, Handl
     }
 
 
-def list_routes(models: Handler, workers: Mapping[str, Worker], direct: Direct) -> dict[bytes, Handler]:
+def list_routes(
+    catalog: Catalog, created: int, workers: Mapping[str, Worker], direct: Direct
+) -> dict[bytes, CallerHandler]:
+    models = partial(list_models, catalog, created)
     return {
         b"/v1/models": models,
         b"/models": models,
-        b"/": lambda _: ollama.greeting(workers),
-        **dict.fromkeys(ollama.PATHS, partial(ollama.merged_list, direct, workers)),
+        b"/": lambda _http, _caller: ollama.greeting(workers),
+        **dict.fromkeys(ollama.PATHS, partial(ollama.merged_list, direct, workers, catalog)),
     }
 
 
-def admin_routes(admin: Admin, status: StatusPage) -> dict[bytes, dict[bytes, Handler]]:
+def admin_routes(admin: Admin, status: StatusPage, usage: Handler) -> dict[bytes, dict[bytes, Handler]]:
     return {
         b"/status.json": {b"GET": status.figures},
+        b"/admin/usage": {b"GET": usage},
         b"/admin/reload": {b"POST": admin.reload},
         b"/admin/engines": {
             b"GET": admin.list_engines,
@@ -71,7 +79,8 @@ class Router:
     intake: Intake
     direct: Direct
     unpacker: Unpacker
-    lists: dict[bytes, Handler]  # of models
+    lists: dict[bytes, CallerHandler]  # of models
+    files_and_batches: CallerHandler
     status_page: Handler
     public: dict[bytes, Handler]
     admin: dict[bytes, dict[bytes, Handler]]
@@ -116,13 +125,16 @@ class Router:
         if method == b"GET" and (
             lister := self.lists.get(b"/v1/models" if path.startswith(b"/v1/models/") else path)
         ):
-            return lister(http)
+            return lister(http, caller)
         if (api := apis.DIRECT.get((method, path))) is not None:
             self.tasks.require_room()
             return self.direct.ask_any_engine(http, api, caller)
         if stored := _STORED.fullmatch(b"%b %b" % (method, path)):
             self.tasks.require_room()
             return self.direct.ask_for_stored(http, (stored[1] or stored[2]).decode(), caller)
+        if _NEEDS_DATABASE.match(path):
+            self.tasks.require_room()
+            return self.files_and_batches(http, caller)
         if path in apis.QUEUED or path in self.public or (b"POST", path) in apis.DIRECT:
             raise _wrong_method(http)
         raise ApiError(404, f"There is no route {header_text(path)}.")
@@ -130,6 +142,10 @@ class Router:
     def _reject(self, sink: Sink, http: HttpRequest, error: BaseException) -> None:
         is_probe = http.path in self.public  # a balancer's failed checks are no traffic to count
         reject(sink, http, None if is_probe else self.counters, error)
+
+
+def without_database(http: HttpRequest, caller: Caller | None = None) -> Reply:
+    raise ApiError(404, f"{header_text(http.path)} is off until a database is set with --database.")
 
 
 def _wrong_method(http: HttpRequest) -> ApiError:

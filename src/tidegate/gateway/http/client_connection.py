@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import cast
 
+from tidegate.gateway.http.cors import Cors, is_preflight, preflight_reply, with_cors
 from tidegate.gateway.http.limits import ByteBudget, InputLimits
 from tidegate.gateway.http.messages import STATUS_LINES, HttpRequest, Reply, Responder, Sink
 from tidegate.gateway.http.request_parser import RequestParser
 from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES, RunQueue
+from tidegate.gateway.http.uploads import Upload
 from tidegate.wire.errors import ApiError
 
 MAX_PIPELINED = 8
 LINGER_S = 5.0  # a client that is still sending would miss our error if we closed at once
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
 
 
@@ -30,6 +33,7 @@ class HttpServer:
     budget: ByteBudget
     run_queue: RunQueue
     rationed: RunQueue  # for work on large bodies
+    cors: Cors | None = None
     keeps_alive: bool = True
     connections: set[ClientConnection] = field(default_factory=set)
 
@@ -43,7 +47,8 @@ class ClientConnection(asyncio.Protocol):
         self.deadline_s = math.inf
         self._answering = self._is_full = self._head_only = False
         self._keep_alive = self._chunked = True
-        self._unsent = b""
+        self._upload: Upload | None = None  # of the request that is being answered
+        self._unsent = self._cors_lines = b""
 
     @property
     def owes_answer(self) -> bool:
@@ -65,13 +70,15 @@ class ClientConnection(asyncio.Protocol):
         parser.feed(data)
         if parser.wants_continue and not (self._answering or parser.requests):
             parser.wants_continue = False
-            self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._send(CONTINUE)
         if len(parser.body) > SMALL_BODY_BYTES:
             self.transport.pause_reading()
             # Stay paused until the current answer ends. Whole bodies that queued up behind it would
             # not count toward the budget.
             if not self._answering:
                 self._server.rationed.add(self._resume)
+        elif parser.upload is not None and parser.upload.is_full:
+            self.transport.pause_reading()
         if self._answering or len(parser.requests) > 1:
             self._next_request()  # at once, as it may have to pause reading
         else:
@@ -141,8 +148,13 @@ class ClientConnection(asyncio.Protocol):
     # Inside.
 
     def _head(self, status: int, headers: bytes) -> bytes:
-        if not self._server.keeps_alive:
+        if self._upload is not None and self._upload is self._parser.upload:  # the rest of it is thrown away
+            self._parser.stop()
+            self.transport.resume_reading()
+        if not self._server.keeps_alive or (self._upload is not None and self._parser.has_stopped):
             self._keep_alive = False
+        if self._cors_lines:
+            headers = with_cors(headers, self._cors_lines)
         line = STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
         return line + headers if self._keep_alive else line + headers + b"connection: close\r\n"
 
@@ -191,7 +203,17 @@ class ClientConnection(asyncio.Protocol):
             http.takes_chunks,
             http.method == b"HEAD",
         )
+        self._cors_lines, self._upload, cors = b"", http.upload, self._server.cors
+        if cors is not None and b"origin" in http.headers:
+            self._cors_lines = cors.header_lines(http)
+            if is_preflight(http):
+                return self.reply(preflight_reply(self._cors_lines))
         self._server.handle(self, http)
+        if http.upload is not None:
+            http.upload.on_taken = self._resume
+            if self._answering and self._parser.wants_continue:
+                self._parser.wants_continue = False
+                self._send(CONTINUE)
 
     def _resume(self) -> None:
         if not self.transport.is_closing():

@@ -10,6 +10,7 @@ class InputLimits(Struct, frozen=True, kw_only=True):
     max_header_bytes: int
     max_body_bytes: int
     client_timeout_s: float
+    takes_uploads: bool = False  # their route has a limit of its own
 
 
 class ByteBudget:

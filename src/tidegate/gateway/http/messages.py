@@ -2,13 +2,16 @@
 
 import re
 import secrets
+from collections.abc import AsyncGenerator
 from http import HTTPStatus
 from itertools import count
 from typing import Any, Protocol
+from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec import Struct
 
+from tidegate.gateway.http.uploads import Upload
 from tidegate.wire.apis import CHAT, Api
 from tidegate.wire.errors import ApiError
 
@@ -32,6 +35,7 @@ class HttpRequest(Struct):
     keep_alive: bool
     takes_chunks: bool
     error: ApiError | None = None  # why it could not be read
+    upload: Upload | None = None  # in place of its body
 
     @property
     def content_type(self) -> bytes:
@@ -42,6 +46,13 @@ class Reply(Struct, frozen=True, gc=False):
     status: int
     body: bytes
     headers: bytes = JSON_TYPE  # whole lines
+
+
+class Download(Struct, frozen=True):
+    """An answer that is too long to hold. Each piece is read when the client has room for it."""
+
+    pieces: AsyncGenerator[bytes, None]
+    headers: bytes
 
 
 class Responder(Protocol):
@@ -94,6 +105,10 @@ def text_header_lines(headers: dict[str, str]) -> bytes:
 
 def header_lines(headers: dict[bytes, bytes], dropped: frozenset[bytes] = frozenset()) -> bytes:
     return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
+
+
+def query_of(http: HttpRequest) -> dict[str, str]:
+    return dict(parse_qsl(http.target.partition(b"?")[2].decode(errors="replace")))
 
 
 def header_text(value: bytes, limit: int = 128) -> str:

@@ -9,6 +9,7 @@ import httptools
 from tidegate.gateway.http.limits import ByteBudget, InputLimits
 from tidegate.gateway.http.messages import HttpRequest, header_lines
 from tidegate.gateway.http.run_queue import SMALL_BODY_BYTES
+from tidegate.gateway.http.uploads import UPLOAD_PATH, Upload
 from tidegate.wire.errors import ApiError
 
 
@@ -31,6 +32,7 @@ class RequestParser:
         self.is_midway = False
         self.wants_continue = False
         self.body: bytes | bytearray = b""
+        self.upload: Upload | None = None  # of a request that was handed on before its body had come
         self._rules, self._address = rules, address
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._in_head = False
@@ -55,19 +57,25 @@ class RequestParser:
             except httptools.HttpParserError as error:
                 cause = error.__context__
                 self.fail(cause if isinstance(cause, ApiError) else ApiError(400, f"Invalid HTTP: {error}."))
-        if self.is_midway:
+        if self.is_midway and self.upload is None:
             self._meter()
 
     def fail(self, error: ApiError) -> None:
         """Read no further. The error is answered after the requests that came before it."""
-        self.stop()
+        was_upload = self.upload is not None
+        self.stop(error)
+        if was_upload:  # whoever reads it answers
+            return
         path = self._target.partition(b"?")[0]
         self.requests.append(
             HttpRequest(b"", b"", path, self._headers, b"", self._address, False, True, error)
         )
 
-    def stop(self) -> None:
+    def stop(self, error: ApiError | None = None) -> None:
         self._parser, self.is_midway, self.wants_continue = None, False, False
+        if self.upload is not None:
+            self.upload.end(error or ApiError(400, "The upload broke off."))
+            self.upload = None
         self._take_body()
 
     # The parser calls these.
@@ -97,6 +105,8 @@ class RequestParser:
             if coding != b"chunked" or self._parser.get_http_version() != "1.1":
                 raise ApiError(400, "The only transfer encoding that is accepted is HTTP/1.1's `chunked`.")
             self._rules.check_upload(headers)
+        if limits.takes_uploads and self._is_upload(self._parser):
+            self._begin_upload(self._parser)
         elif (length := int(headers.get(b"content-length", 0))) > limits.max_body_bytes:
             raise _body_too_large(limits.max_body_bytes)
         elif length > SMALL_BODY_BYTES:
@@ -104,7 +114,9 @@ class RequestParser:
         self.wants_continue = b"expect" in headers
 
     def on_body(self, piece: bytes) -> None:
-        if not self.body:
+        if self.upload is not None:
+            self.upload.add(piece)
+        elif not self.body:
             self.body = piece
         elif isinstance(self.body, bytearray):
             self.body += piece
@@ -114,11 +126,21 @@ class RequestParser:
             raise _body_too_large(self._rules.limits.max_body_bytes)
 
     def on_message_complete(self) -> None:
-        parser, target = self._parser, self._target
+        parser = self._parser
         assert parser is not None
         if parser.should_upgrade():
             return
         self.is_midway = self.wants_continue = False
+        if self.upload is None:
+            self._add_request(parser)
+        else:
+            self.upload.end()
+            self.upload = None
+
+    # Inside.
+
+    def _add_request(self, parser: httptools.HttpRequestParser) -> None:
+        target = self._target
         method, path, body = parser.get_method(), target.partition(b"?")[0], self._take_body()
         takes_chunks = parser.get_http_version() == "1.1"
         keep_alive = takes_chunks and parser.should_keep_alive()
@@ -126,7 +148,17 @@ class RequestParser:
             HttpRequest(method, target, path, self._headers, body, self._address, keep_alive, takes_chunks)
         )
 
-    # Inside.
+    def _is_upload(self, parser: httptools.HttpRequestParser) -> bool:
+        return self._target.partition(b"?")[0].rstrip(b"/") == UPLOAD_PATH and parser.get_method() == b"POST"
+
+    def _begin_upload(self, parser: httptools.HttpRequestParser) -> None:
+        if parser.should_upgrade():  # its head will be read again
+            return
+        if b"content-encoding" in self._headers:
+            raise ApiError(415, "An upload cannot be compressed.")
+        self._add_request(parser)
+        stated_bytes = int(self._headers.get(b"content-length", 0))
+        self.upload = self.requests[-1].upload = Upload(stated_bytes, self._rules.limits.client_timeout_s)
 
     def _meter(self) -> None:
         """Limit an unfinished request by the bytes received, since llhttp buffers some that we never see."""

@@ -50,6 +50,9 @@ def describe(
         tpot_target_s=terms.tpot_target_s,
         pinned_engine=pinned_engine,
         path=b"" if fields.previous_response_id else http.path,
+        # A fallback knows nothing of a stored response, unless it is the one that has it.
+        fallbacks=caller.fallbacks.get(model, ()) if pinned_engine or not fields.previous_response_id else (),
+        consents=caller.consents,
     )
     if fields.prompt_cache_key is ABSENT and _OPTIONAL_HEADERS.isdisjoint(http.headers):
         return arrival

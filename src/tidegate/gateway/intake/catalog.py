@@ -1,12 +1,14 @@
-"""Which model a request means by the name that it gives."""
+"""Which model a request means by the name that it gives, and whether its caller may use that one."""
 
 from collections.abc import Callable, Mapping
 
 from tidegate.core.types.model import Model
+from tidegate.gateway.relay.keys import Caller
 from tidegate.gateway.relay.refusals import no_engine_error
 from tidegate.wire.errors import ApiError
 
 MODELS_NAMED = 8
+UNHEARD = " Some engines have not been reached yet."
 
 
 class Catalog:
@@ -15,18 +17,29 @@ class Catalog:
     def __init__(
         self, models: Mapping[str, Model], aliases: Mapping[str, str], all_known: Callable[[], bool]
     ) -> None:
-        self.models, self._aliases = models, aliases
+        self._models, self._aliases = models, aliases
         self._all_known = all_known
 
-    def resolve(self, asked: str | None) -> str:
-        models = self.models
-        if asked and (name := self._aliases.get(asked, asked)) in models:
+    def models_of(self, caller: Caller) -> dict[str, Model]:
+        return {name: model for name, model in self._models.items() if self.allows(name, caller)}
+
+    def allows(self, asked: str, caller: Caller) -> bool:
+        name = self._aliases.get(asked, asked)
+        model, named = self._models.get(name), caller.models
+        if model is not None and not model.has_own_engine:
+            return name in caller.consents
+        return named is None or name in named or name in map(self._aliases.get, named)
+
+    def resolve(self, asked: str | None, caller: Caller) -> str:
+        """To a caller, a model that it may not use is one that does not exist."""
+        if asked and (name := self._aliases.get(asked, asked)) in self._models and self.allows(name, caller):
             return name
-        if not models:
+        if not self._models:
             raise no_engine_error()
-        served = ", ".join(list(models)[:MODELS_NAMED])
+        models = self.models_of(caller)
+        served = ", ".join(list(models)[:MODELS_NAMED]) or "none"
         if asked:
-            unheard = "" if self._all_known() else " Some engines have not been reached yet."
+            unheard = "" if self._all_known() else UNHEARD
             raise ApiError(
                 404, f"The model `{asked[:200]}` does not exist. Served: {served}.{unheard}", "model"
             )

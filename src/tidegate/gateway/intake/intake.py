@@ -72,7 +72,7 @@ class Intake:
 
     def _open_exchange(self, sink: Sink, inbound: Inbound, fields: Fields, spans: Spans | None) -> None:
         model, previous_id, pinned_engine = (
-            self._catalog.resolve(fields.model),
+            self._catalog.resolve(fields.model, inbound.caller),
             fields.previous_response_id,
             None,
         )

@@ -7,8 +7,9 @@ from collections.abc import Container
 from dataclasses import astuple, dataclass
 
 from tidegate.config.serve import ServeConfig
-from tidegate.core.types.outcomes import Outcome, Reason
+from tidegate.core.types.outcomes import OVER_QUOTA, Outcome, Reason
 from tidegate.gateway.http.messages import HttpRequest
+from tidegate.gateway.observe.ledger import Ledger
 from tidegate.gateway.observe.request_logs import Ended, RequestLogs
 from tidegate.wire.errors import ApiError
 
@@ -17,7 +18,7 @@ BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0,
 MAX_UNCONFIGURED_TENANTS = 64  # clients choose these names
 OTHER_TENANTS = "(other)"
 WARNING_EVERY_S = 10.0
-_BY_RULE = frozenset((Reason.TENANT_CONCURRENCY, Reason.TENANT_TOKENS, Reason.NO_BUCKET, Reason.DRAINING))
+_BY_RULE = OVER_QUOTA | {Reason.NO_BUCKET, Reason.DRAINING}
 
 
 class Histogram:
@@ -44,16 +45,18 @@ class Totals:
     output_tokens: int = 0
     # Kept for models only.
     refused_by_rule: int = 0  # more engines would not have helped
+    overflowed: int = 0  # they went to a fallback, and count there as requests
     abandoned: int = 0  # their clients left while they waited
     cache_query_tokens: int = 0  # of the prompts for which an engine said how many were cached
     cache_hit_tokens: int = 0
 
 
 class Counters:
-    """Owns the totals by tenant, model and reason, the histograms, and the logs."""
+    """Owns the totals by tenant, model and reason, the histograms, the logs and the ledger."""
 
     def __init__(self, config: ServeConfig) -> None:
         self.logs = RequestLogs(config)
+        self.ledger = Ledger(config) if config.database else None
         self.refusals: Counter[str] = Counter()
         self.invalid_requests = 0
         self.queue_wait, self.first_token, self.token_gap = Histogram(), Histogram(), Histogram()
@@ -67,6 +70,8 @@ class Counters:
     def configure(self, config: ServeConfig) -> None:
         for name in config.tenants:
             self.by_tenant.setdefault(name, Totals())
+        if self.ledger is not None:
+            self.ledger.configure(config)
         self._max_tenants = len(config.tenants) + MAX_UNCONFIGURED_TENANTS
 
     def on_rejected(self, request_id: str, http: HttpRequest, error: ApiError) -> None:
@@ -79,6 +84,10 @@ class Counters:
     def on_end(self, ended: Ended) -> None:
         self.logs.on_end(ended)
         receipt = ended.receipt
+        if self.ledger is not None:
+            self.ledger.add(ended)
+        if (asked := receipt.arrival.overflowed_from) is not None:
+            self.by_model.setdefault(asked, Totals()).overflowed += 1
         model, tenant = receipt.arrival.model, receipt.arrival.tenant.name
         of_model = self.by_model.get(model) or self.by_model.setdefault(model, Totals())
         of_tenant = self.by_tenant.get(tenant) or self._new_tenant(tenant)

@@ -26,6 +26,8 @@ class Ended(Struct, gc=False):
     status: int  # 0 if its client left before any answer
     engine: str | None
     tool_call: bool = False
+    key_name: str = ""
+    provider: str | None = None  # `engine` again, if it is an outside one
 
 
 class AccessRecord(Struct, omit_defaults=True, gc=False):
@@ -46,6 +48,8 @@ class AccessRecord(Struct, omit_defaults=True, gc=False):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     traceparent: str | None = None
+    key: str = ""  # its name
+    overflowed_from: str | None = None
 
 
 class RequestLogs:
@@ -127,6 +131,8 @@ def _access_record(ended: Ended) -> AccessRecord:
         receipt.prompt_tokens,
         receipt.output_tokens,
         header_text(trace) if trace else None,
+        ended.key_name,
+        arrival.overflowed_from,
     )
 
 

@@ -21,7 +21,7 @@ from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.engine_connection import EngineConnection, EngineConnections
 from tidegate.gateway.http.messages import HOP_BY_HOP, Reply, header_lines
 from tidegate.gateway.http.open_files import out_of_files_error
-from tidegate.gateway.relay.failures import Failure, blame_for
+from tidegate.gateway.relay.failures import ACCOUNT_STATUSES, Failure, blame_for, retry_after_s
 from tidegate.gateway.relay.outgoing import INCLUDE_USAGE, Outgoing
 from tidegate.wire.answers import first_id, read_answers, total_usage
 from tidegate.wire.apis import Api
@@ -31,7 +31,7 @@ from tidegate.wire.streams import EventStream, EventTooLarge, is_ping
 
 MAX_HELD_BYTES = 4 * 2**20  # a longer answer is passed on unread
 OPENING_HELD_S = 0.5  # a bare opening event or a ping waits this long for a token, or an error, to follow
-_DROPPED = HOP_BY_HOP | {b"x-request-id", b"x-tidegate-engine", b"server"}
+_DROPPED = HOP_BY_HOP | {b"x-request-id", b"x-tidegate-engine", b"x-tidegate-model", b"server"}
 
 
 class AttemptListener(Protocol):
@@ -87,6 +87,7 @@ class Attempt(Struct, eq=False):
     _held: bytearray = bytearray()
     _held_ping: bytes | None = b""  # `None` once pings pass
     _hides_usage: bool = False
+    _retry_after_s: float | None = None
     _stream: EventStream | None = None  # None for an answer that is one body
     _connection: EngineConnection | None = None
     _opening_timer: asyncio.TimerHandle | None = None
@@ -130,6 +131,9 @@ class Attempt(Struct, eq=False):
     # The connection calls these.
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        if self.worker.is_external:  # its cookies, limits and account are none of the client's business
+            self._retry_after_s = retry_after_s(headers)
+            headers = {name: value for name, value in headers.items() if name == b"content-type"}
         self._status, self._headers = status, header_lines(headers, _DROPPED)
         kind = headers.get(b"content-type", b"")
         json_lines = self._api.is_json and kind.startswith(
@@ -283,7 +287,12 @@ class Attempt(Struct, eq=False):
         self._listener.on_stream_begin(self._status, self._headers, data, answer_id)
 
     def _pass_error(self, error: Reply, last_bytes: bytes | None = None) -> None:
-        self._listener.on_failure(Failure(self._flight, blame_for(error), error, last_bytes))
+        if self.worker.is_external and error.status in ACCOUNT_STATUSES and last_bytes is None:
+            return self._fail(
+                Blame.BROKEN_ENGINE, 502, f"turned down the gateway's key (HTTP {error.status})"
+            )
+        failure = Failure(self._flight, blame_for(error), error, last_bytes, self._retry_after_s)
+        return self._listener.on_failure(failure)
 
     def _fail_as_aborted(self) -> None:
         self._engines.suspect(self.worker)

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from string import punctuation
+from urllib.parse import quote
 
 from tidegate.core.decisions import Refuse, Start
 from tidegate.core.engines.state import Flight
@@ -121,7 +123,7 @@ class Exchange:
     def on_start(self, start: Start) -> None:
         if self.state is ENDED:
             return
-        self._start = start
+        self._start, self.request.arrival = start, start.ticket.arrival  # its model may have changed
         if self.state is not KEPT_ALIVE:
             self.state = CALLING
         # Both are looked up now, so that a prefill is not lost if its decode engine is removed meanwhile.
@@ -188,6 +190,8 @@ class Exchange:
             blame = (
                 Blame.REQUEST
             )  # as when it cannot parse what the model wrote: no other engine can be asked
+        if failure.retry_after_s is not None:
+            driver.tell(driver.core.on_retry_after, failure.flight.engine, failure.retry_after_s)
         if driver.fail(failure.flight, blame):
             self._hang_up()
             if self.state is not KEPT_ALIVE:
@@ -284,6 +288,8 @@ class Exchange:
         lines = b"x-request-id: %b\r\n" % self.request.arrival.id.encode()
         if self._attempt is not None and self.state is not KEPT_ALIVE:  # else another engine may yet answer
             lines += b"x-tidegate-engine: %b\r\n" % self._attempt.worker.wire_url
+            if (arrival := self.request.arrival).overflowed_from is not None:
+                lines += b"x-tidegate-model: %b\r\n" % quote(arrival.model, punctuation).encode()
         return lines
 
     def _reply(self, answer: Reply | ApiError, outcome: Outcome) -> None:
@@ -324,13 +330,22 @@ class Exchange:
         self._relay.call_soon(partial(self._settle, outcome, attempt))
 
     def _settle(self, outcome: Outcome, attempt: Attempt | None) -> None:
-        usage, engine, tool_call = None, None, False
+        usage, engine, provider, tool_call = None, None, None, False
         if attempt is not None:
             usage, engine = attempt.usage, attempt.worker.url
+            provider = engine if attempt.worker.is_external else None
             tool_call = attempt.calls_tool and outcome is COMPLETED
         relay = self._relay
         if tool_call:
             relay.driver.tell(relay.driver.core.on_tool_call, self._ticket)
         receipt = relay.driver.finish(self._ticket, outcome, usage)
-        ended = Ended(receipt, self.request.http, self._status, engine, tool_call)
+        ended = Ended(
+            receipt,
+            self.request.http,
+            self._status,
+            engine,
+            tool_call,
+            self.request.caller.key_name,
+            provider,
+        )
         relay.call_soon(partial(relay.counters.on_end, ended))

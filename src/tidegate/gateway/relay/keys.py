@@ -2,10 +2,12 @@
 
 import hashlib
 import hmac
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from tidegate.config.core_settings import core_tenant
+from tidegate.config.names import fallback_chains, model_names
 from tidegate.config.secrets import key_digest
 from tidegate.config.serve import ServeConfig, TenantConfig
 from tidegate.core.types.request import Tenant
@@ -13,6 +15,7 @@ from tidegate.gateway.http.messages import header_text
 from tidegate.wire.errors import ApiError
 
 Headers = dict[bytes, bytes]
+MAX_STRANGERS = 4096
 
 
 class Caller(NamedTuple):
@@ -20,6 +23,10 @@ class Caller(NamedTuple):
     config: TenantConfig | None = None
     user_header: bytes | None = None
     key_digests: tuple[bytes, ...] = ()  # of its tenant's own keys, if it is known by one
+    key_name: str = ""
+    models: frozenset[str] | None = None  # the only ones that it may use
+    consents: frozenset[str] = frozenset()  # those for which its prompts may go to an outside provider
+    fallbacks: Mapping[str, tuple[str, ...]] = {}  # of each model, those that it may use
 
 
 class Keyring:
@@ -30,17 +37,22 @@ class Keyring:
 
     def configure(self, config: ServeConfig) -> None:
         self._user_header = _header_name(config.user_header)
+        self._names, self._fallbacks = model_names(config), fallback_chains(config)
+        self._stranger = lru_cache(MAX_STRANGERS)(self._new_stranger)
         self._by_name = {name: self._caller(name, tenant) for name, tenant in config.tenants.items()}
         self._by_digest = {
-            key_digest(key): self._by_name[name]
+            key_digest(key): self._by_name[name]._replace(key_name=key_name)
             for name, tenant in config.tenants.items()
-            for key in tenant.keys
+            for key_name, key in tenant.named_keys
         }
         self._shared_digest = key_digest(config.api_key) if config.api_key else None
         self._admin_digest = key_digest(config.admin_key) if config.admin_key else None
         # Beside tenants with keys, the shared key is one more tenant and can claim to be no other.
         default = self._by_name.get("default") or self._caller("default", TenantConfig())
-        self._default = default._replace(key_digests=(*default.key_digests, self._shared_digest or b""))
+        self._default = default._replace(
+            key_digests=(*default.key_digests, self._shared_digest or b""),
+            consents=default.models or frozenset(),
+        )
         self.guards_clients = bool(self._by_digest or self._shared_digest)
 
     def identify(self, headers: Headers, address: str) -> Caller:
@@ -55,7 +67,18 @@ class Keyring:
                 return self._default
         claimed = headers.get(b"x-tenant-id")
         name = header_text(claimed) if claimed else address
-        return self._by_name.get(name) or _stranger(name, self._user_header)
+        return self._by_name.get(name) or self._stranger(name)
+
+    def recall(self, tenant: str, by_key: bool) -> Caller:
+        """The caller that left work for later, on today's terms. Raises `ApiError` if it is shut out now."""
+        caller = self._by_name.get(tenant)
+        if not self._by_digest:
+            return caller or self._stranger(tenant)
+        if tenant == "default" and self._shared_digest:
+            caller = self._default
+        if caller is None or not caller.key_digests or not by_key:
+            raise ApiError(401, "The tenant that made this batch is no longer known by a key.")
+        return caller
 
     def check_upload(self, headers: Headers) -> None:
         """Check the key before a large body is read, so that strangers cannot fill our memory."""
@@ -72,12 +95,18 @@ class Keyring:
 
     def _caller(self, name: str, config: TenantConfig) -> Caller:
         user_header = _header_name(config.user_header) or self._user_header
-        return Caller(core_tenant(name, config), config, user_header, tuple(map(key_digest, config.keys)))
+        caller = Caller(core_tenant(name, config), config, user_header, fallbacks=self._fallbacks)
+        if config.models is not None:
+            models = frozenset(self._names.get(model, model) for model in config.models)
+            chains = self._fallbacks.items()
+            fallbacks = {model: tuple(filter(models.__contains__, chain)) for model, chain in chains}
+            caller = caller._replace(
+                models=models, consents=models if config.keys else frozenset(), fallbacks=fallbacks
+            )
+        return caller._replace(key_digests=tuple(key_digest(key) for _, key in config.named_keys))
 
-
-@lru_cache(maxsize=4096)
-def _stranger(name: str, user_header: bytes | None) -> Caller:
-    return Caller(Tenant(name=name), None, user_header)
+    def _new_stranger(self, name: str) -> Caller:
+        return Caller(Tenant(name=name), None, self._user_header, fallbacks=self._fallbacks)
 
 
 def _header_name(name: str | None) -> bytes | None:

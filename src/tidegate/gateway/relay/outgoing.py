@@ -4,13 +4,15 @@ import msgspec
 from msgspec import Struct
 
 from tidegate.core.types.request import Arrival
+from tidegate.fleet.dialects.ollama import Ollama
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.http.messages import HOP_BY_HOP, HttpRequest
 from tidegate.gateway.relay.keys import Caller
 from tidegate.wire.apis import Api
-from tidegate.wire.edits import Changes, Spans, edit
+from tidegate.wire.edits import Changes, Spans, edit, top_level
 from tidegate.wire.lax_json import Buffer
 from tidegate.wire.requests.body import Fields
+from tidegate.wire.requests.forms import with_model
 
 INCLUDE_USAGE = b'{"include_usage":true}'
 _DROPPED = HOP_BY_HOP | {
@@ -20,7 +22,10 @@ _DROPPED = HOP_BY_HOP | {
 }
 
 
-def forwarded(headers: dict[bytes, bytes]) -> list[tuple[bytes, bytes]]:
+def forwarded(headers: dict[bytes, bytes], worker: Worker) -> list[tuple[bytes, bytes]]:
+    if worker.is_external:  # it learns nothing of our users
+        kind = headers.get(b"content-type", b"")
+        return [(b"content-type", kind if kind.startswith(b"multipart/") else b"application/json")]
     kept = []
     for header in headers.items():
         if header[0] not in _DROPPED and not header[0].startswith(b"x-override-"):
@@ -42,6 +47,16 @@ def model_changes(worker: Worker, model: str, asked: str | None, path: bytes) ->
     return {} if name == asked else {"model": msgspec.json.encode(name)}
 
 
+def without_other_models(worker: Worker, fields: Fields, body: Buffer, spans: Spans | None) -> Changes:
+    """For a caller that may use only some: engines also take a model from fields that we do not."""
+    changes: Changes = {"lora_path": None} if fields.lora_path else {}
+    if isinstance(worker.dialect, Ollama):  # it reads names in any case
+        names = top_level(body, spans).keys() - {"model"}
+        changes |= {name: None for name in names if name.lower() in ("model", "name")}
+        changes["model"] = msgspec.json.encode(fields.model)
+    return changes
+
+
 class Outgoing(Struct):
     """Owns a client's request, whole, for as long as it may have to be sent to an engine."""
 
@@ -59,6 +74,8 @@ class Outgoing(Struct):
         if not self.api.is_json:
             return {}
         changes = model_changes(worker, arrival.model, fields.model, self.http.path)
+        if self.caller.models is not None:
+            changes = without_other_models(worker, fields, self.http.body, self.spans) | changes
         has_priority = arrival.priority or fields.priority is not None or dialect.needs_priority
         if has_priority and (priority := dialect.priority(arrival.priority)) != fields.priority:
             changes["priority"] = None if priority is None else b"%d" % priority
@@ -81,22 +98,30 @@ class Outgoing(Struct):
         """Raises `ApiError` if the body cannot be edited."""
         http = self.http
         body: list[Buffer] = edit(http.body, changes, self.spans) if changes else [http.body]
-        lines = b""
-        for header in forwarded(http.headers):
+        if not self.api.is_json:
+            body = self._form_for(worker)
+        lines = b"" if worker.is_external else b"x-request-id: %b\r\n" % self.arrival.id.encode()
+        for header in forwarded(http.headers, worker):
             lines += b"%b: %b\r\n" % header
         if worker.api_key is not None:
             lines += f"authorization: Bearer {worker.api_key}\r\n".encode()
         if not self.api.takes_priority:
             lines += worker.dialect.priority_line(self.arrival.priority)
-        head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\nx-request-id: %b\r\n%bcontent-length: %d\r\n\r\n" % (
+        head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-length: %d\r\n\r\n" % (
             worker.wire_base_path,
             http.target,
             worker.wire_host,
-            self.arrival.id.encode(),
             lines,
-            sum(map(len, body)) if changes else len(http.body),
+            sum(map(len, body)),
         )
         return [head, *body]
+
+    def _form_for(self, worker: Worker) -> list[Buffer]:
+        http, card = self.http, worker.engine.cards.get(self.arrival.model)
+        name = card.name if card is not None else self.arrival.model
+        if self.caller.models is None and self.fields.model in (name, None):
+            return [http.body]
+        return with_model(http.content_type, bytes(http.body), name)
 
     def drop_body(self) -> None:
         self.http.body, self.fields = b"", Fields()

@@ -1,6 +1,6 @@
 """A refusal in words: what happened, and what to do."""
 
-from tidegate.core.types.outcomes import Reason, Refusal
+from tidegate.core.types.outcomes import OVER_QUOTA, Reason, Refusal
 from tidegate.wire.errors import ApiError
 
 _MESSAGES = {
@@ -12,6 +12,9 @@ _MESSAGES = {
     Reason.NO_ENGINE: "No engine is ready for this model",
     Reason.TENANT_CONCURRENCY: "Your tenant has reached its limit of concurrent requests",
     Reason.TENANT_TOKENS: "Your tenant has used up its tokens for this minute",
+    Reason.TENANT_DAILY_TOKENS: "Your tenant has used up its tokens for this day, in UTC",
+    Reason.TENANT_MONTHLY_TOKENS: "Your tenant has used up its tokens for this month, in UTC",
+    Reason.PROVIDER_DAILY_TOKENS: "This model's outside provider has used up its tokens for this day, in UTC",
 }
 _AT_CAP = "Every engine is at a cap, and no request may wait"
 
@@ -21,7 +24,7 @@ def refusal_error(refusal: Refusal, status: int) -> ApiError:
     if reason is Reason.NO_BUCKET:
         message = "The prompt and the requested output fit no bucket of this server. Change their length."
         return ApiError(400, message, reason=reason)
-    if reason is Reason.TENANT_CONCURRENCY or reason is Reason.TENANT_TOKENS:
+    if reason in OVER_QUOTA:
         status = 429
     held_by = f" (held back by {', '.join(refusal.held_by)})" if refusal.held_by else ""
     message = f"{_MESSAGES.get(reason, _AT_CAP)}{held_by}. Retry in {refusal.retry_after_s:.1f} s."

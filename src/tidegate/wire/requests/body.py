@@ -54,6 +54,7 @@ class Fields(Struct, gc=False):
     ec_transfer_params: Raw = ABSENT
     vllm_xargs: Raw = ABSENT
     request_id: Raw = ABSENT
+    lora_path: Raw = ABSENT
 
     tools: Raw = ABSENT
     system: Raw = ABSENT

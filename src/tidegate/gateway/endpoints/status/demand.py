@@ -1,7 +1,8 @@
 """Demand over capacity, for an autoscaler: the fleet that a model needs, over the fleet that it has.
 
 While everything is served, that is how busy the engines are. Once they are full, it goes on rising
-with the work that they leave undone: what is refused or given up, and what piles up in the queue.
+with the work that they leave undone: what is refused, given up or sent to a fallback, and
+what piles up in the queue.
 """
 
 from collections import defaultdict, deque
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.engines.state import EngineState
 from tidegate.gateway.endpoints.status.engines import utilization
 from tidegate.gateway.observe.counters import Totals
 
@@ -46,7 +48,9 @@ class DemandMeter:
         for name, totals in by_model.items():
             if (sample := samples.get(models[name].base.card.name)) is not None:
                 sample.served += totals.requests - totals.refused - totals.abandoned
-                sample.unserved += totals.refused - totals.refused_by_rule + totals.abandoned
+                sample.unserved += (
+                    totals.refused - totals.refused_by_rule + totals.abandoned + totals.overflowed
+                )
         for model, places in dispatcher.queue.places[False].by_model.items():  # not batch work
             samples.setdefault(model.card.name, DemandSample(now)).waiting = places.sequences
         self._read_engines(samples, now)
@@ -62,12 +66,17 @@ class DemandMeter:
         shares: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         for engine in dispatcher.directory.engines.values():
             share = utilization(engine, dispatcher, now)
-            for name in {card.parent or name for name, card in engine.cards.items()} & samples.keys():
+            for name in _base_names(engine) & samples.keys():
                 samples[name].running += 0 if engine.role == "prefill" else len(engine.flights)
                 if engine.ready:
                     shares[name, engine.role].append(share)
         for (name, _), of_role in shares.items():  # of prefill and decode engines, the busier decide
             samples[name].utilization = max(samples[name].utilization, fmean(of_role))
+
+
+def _base_names(engine: EngineState) -> set[str]:
+    names = {card.parent or name for name, card in engine.cards.items()}
+    return names | {card.parent for card in engine.public_cards if card.parent}
 
 
 def _demand(window: deque[DemandSample]) -> float:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from tidegate.config.errors import ConfigError, suggestion
-from tidegate.config.other_routers import SAME_VALUES, VALUE_ADVICE
+from tidegate.config.sources.other_routers import SAME_VALUES, VALUE_ADVICE
 
 
 def bare_type(annotation: Any) -> Any:
@@ -32,6 +32,8 @@ def is_table(annotation: Any) -> bool:
 
 def convert(value: Any, annotation: Any, where: str) -> Any:
     """`where` opens every error message: a flag, or a file and a key."""
+    if isinstance(value, dict) and get_origin(annotation) in (Union, UnionType):  # a list, or a table by name
+        annotation = next((each for each in get_args(annotation) if get_origin(each) is dict), annotation)
     kind = bare_type(annotation)
     if value is None and kind is not annotation:  # it may be optional
         return _convert_scalar(value, annotation, where)
@@ -44,7 +46,10 @@ def convert(value: Any, annotation: Any, where: str) -> Any:
         raise ConfigError(f"{where}: expected a table of keys and values.")
     if origin is dict:
         return {str(key): convert(item, get_args(kind)[1], f"{where}.{key}") for key, item in value.items()}
-    return kind(**convert_fields(value, kind, f"{where}."))
+    try:
+        return kind(**convert_fields(value, kind, f"{where}."))
+    except ValueError as error:  # its keys contradict each other
+        raise ConfigError(f"{where}: {error}.") from None
 
 
 def convert_fields(table: dict[Any, Any], schema: type[msgspec.Struct], prefix: str) -> dict[str, Any]:

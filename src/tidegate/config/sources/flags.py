@@ -5,9 +5,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from msgspec import Meta, Struct, structs
 
-from tidegate.config.convert import bare_type, is_table
-from tidegate.config.other_routers import SAME_FLAGS
 from tidegate.config.serve import ServeConfig
+from tidegate.config.sources.convert import bare_type, is_table
+from tidegate.config.sources.other_routers import SAME_FLAGS
 
 _PLACEHOLDERS = {
     "secs": "S",
@@ -15,6 +15,8 @@ _PLACEHOLDERS = {
     "urls": "URL",
     "dns": "URL",
     "state": "URL",
+    "database": "URL",
+    "origins": "ORIGIN",
     "config": "FILE",
     "modules": "NAME=PATH",
 }

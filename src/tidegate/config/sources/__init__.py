@@ -1,0 +1,1 @@
+"""How options are read from files and flags, and in other routers' spellings."""

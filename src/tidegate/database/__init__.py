@@ -1,0 +1,1 @@
+"""What is stored: usage, files and batches. All of it blocks, so the gateway calls it from threads."""

@@ -1,0 +1,179 @@
+"""Files, kept in chunks, so that any replica can read one and none has to hold it."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Table,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    tuple_,
+    update,
+)
+
+from tidegate.database.connection import Database, storable
+from tidegate.database.schema import batches, file_chunks, files
+from tidegate.wire.errors import ApiError
+
+CHUNK_BYTES = 2**20
+MAX_ITEMS = 10_000  # of a tenant's files, and of its batches
+UNFINISHED_LIFE_S = 3600.0  # after its last chunk, if whoever wrote it has died
+SWEPT_CHUNKS = 16  # in one transaction
+Record = Row[*tuple[Any, ...]]
+
+
+class Owner(NamedTuple):
+    tenant: str
+    by_key: bool
+
+    def shares_limit(self, table: Table) -> ColumnElement[bool]:
+        """Callers without a key can take any name, so they have one limit between them."""
+        return table.c.tenant == self.tenant if self.by_key else ~table.c.by_key
+
+
+class Paging(NamedTuple):
+    after: str | None
+    limit: int
+    is_ascending: bool = False
+
+
+class Files:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    # Writing. A file is seen only once it is whole.
+
+    def begin(self, owner: Owner, max_stored_bytes: int | None = None, stated_bytes: int = 0) -> str:
+        file_id, now = f"file-{secrets.token_hex(12)}", time.time()
+        values = {"name": "", "purpose": "", "bytes": 0, "is_whole": False, **owner._asdict()}
+        with self._database.writing() as connection:
+            connection.execute(
+                insert(files).values(id=file_id, created_s=now, expires_s=now + UNFINISHED_LIFE_S, **values)
+            )
+            if max_stored_bytes is not None:
+                require_room(connection, owner, max_stored_bytes, stated_bytes)
+        return file_id
+
+    def append(
+        self, file_id: str, number: int, data: bytes, owner: Owner, max_stored_bytes: int | None = None
+    ) -> None:
+        longer = update(files).where(files.c.id == file_id, files.c.expires_s > time.time())
+        longer = longer.values(bytes=files.c.bytes + len(data), expires_s=time.time() + UNFINISHED_LIFE_S)
+        with self._database.writing() as connection:
+            if not connection.execute(longer).rowcount:
+                raise ApiError(408, "The file was left unfinished for too long.")
+            if max_stored_bytes is not None:
+                require_room(connection, owner, max_stored_bytes)
+            connection.execute(insert(file_chunks), {"file_id": file_id, "number": number, "data": data})
+
+    def finish(self, file_id: str, name: str, purpose: str, life_s: float) -> Record:
+        with self._database.writing() as connection:
+            publish(connection, file_id, name, purpose, life_s)
+            return connection.execute(select(files).where(files.c.id == file_id)).one()
+
+    def delete(self, file_id: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(update(files).where(files.c.id == file_id).values(expires_s=0))
+
+    def sweep(self) -> bool:
+        """Remove a little of what has expired, unless a batch has yet to read it. Returns whether it did."""
+        is_needed = exists().where(
+            batches.c.needs_work, batches.c.input_file_id == files.c.id, batches.c.status == "validating"
+        )
+        with self._database.reading() as connection:
+            expired = select(files.c.id).where(files.c.expires_s < time.time(), ~is_needed)
+            file_id = connection.scalar(expired.limit(1))
+        if file_id is None:
+            return False
+        chunk = file_chunks.c
+        some = select(chunk.number).where(chunk.file_id == file_id).limit(SWEPT_CHUNKS)
+        with self._database.writing() as connection:
+            gone = connection.execute(
+                delete(file_chunks).where(chunk.file_id == file_id, chunk.number.in_(some))
+            )
+            if gone.rowcount < SWEPT_CHUNKS:
+                connection.execute(delete(files).where(files.c.id == file_id))
+        return True
+
+    # Reading.
+
+    def get(self, tenant: str, file_id: str) -> Record:
+        with self._database.reading() as connection:
+            return find_file(connection, tenant, file_id)
+
+    def page(self, tenant: str, purpose: str | None, paging: Paging) -> list[Record]:
+        conditions = [*_is_visible(), *([files.c.purpose == storable(purpose)] if purpose else [])]
+        with self._database.reading() as connection:
+            return page_of(connection, files, tenant, conditions, paging)
+
+    def chunk(self, file_id: str, number: int) -> bytes:
+        """Raises `ApiError` if it is gone."""
+        chunk = file_chunks.c
+        with self._database.reading() as connection:
+            data = connection.scalar(
+                select(chunk.data).where(chunk.file_id == file_id, chunk.number == number)
+            )
+        if data is None:
+            raise ApiError(404, "The file was deleted while it was being read.")
+        return bytes(data)
+
+    def chunks(self, file_id: str, size_bytes: int) -> Iterator[bytes]:
+        number = 0
+        while size_bytes > 0:
+            yield (data := self.chunk(file_id, number))
+            number, size_bytes = number + 1, size_bytes - len(data)
+
+
+def publish(connection: Connection, file_id: str, name: str, purpose: str, life_s: float) -> None:
+    now = time.time()
+    values = {"name": storable(name, 255), "purpose": purpose, "created_s": now, "expires_s": now + life_s}
+    connection.execute(update(files).where(files.c.id == file_id).values(is_whole=True, **values))
+
+
+def find_file(connection: Connection, tenant: str, file_id: str) -> Record:
+    query = select(files).where(files.c.id == storable(file_id), files.c.tenant == tenant, *_is_visible())
+    if (record := connection.execute(query).first()) is None:
+        raise ApiError(404, "No file has this id.")
+    return record
+
+
+def page_of(
+    connection: Connection, table: Table, tenant: str, conditions: list[ColumnElement[bool]], paging: Paging
+) -> list[Record]:
+    """One more than the limit, if there are more."""
+    order, is_own = (table.c.created_s, table.c.id), table.c.tenant == tenant
+    query = select(table).where(is_own, *conditions)
+    if paging.after:
+        # An id that is gone, as when a client deletes what it lists, leaves the rest to start from the top.
+        last = connection.execute(select(*order).where(is_own, table.c.id == storable(paging.after))).first()
+        if last is not None:
+            place, last_place = tuple_(*order), tuple_(*last)
+            query = query.where(place > last_place if paging.is_ascending else place < last_place)
+    query = query.order_by(*(each if paging.is_ascending else each.desc() for each in order))
+    return list(connection.execute(query.limit(paging.limit + 1)))
+
+
+def require_room(connection: Connection, owner: Owner, max_stored_bytes: int, more_bytes: int = 0) -> None:
+    """A batch holds a copy of its input until it has ended."""
+    of_files = select(func.count(), func.sum(files.c.bytes)).where(files.c.expires_s > time.time())
+    count, file_bytes = connection.execute(of_files.where(owner.shares_limit(files))).one()
+    of_batches = select(func.sum(batches.c.bytes)).where(batches.c.needs_work, owner.shares_limit(batches))
+    if count > MAX_ITEMS:
+        raise ApiError(413, f"Your tenant has {MAX_ITEMS} files, which is the limit. Delete some.")
+    if (file_bytes or 0) + (connection.scalar(of_batches) or 0) + more_bytes > max_stored_bytes:
+        message = (
+            f"Your tenant's files and running batches would exceed the limit of {max_stored_bytes} bytes."
+        )
+        raise ApiError(413, f"{message} Delete some files.")
+
+
+def _is_visible() -> list[ColumnElement[bool]]:
+    return [files.c.is_whole, files.c.expires_s > time.time()]

@@ -1,0 +1,113 @@
+"""The tables as they are today. A change needs a migration, and a test holds the two together."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+from tidegate.database.tallies import COUNTS, NAMES
+
+VERSION = "1"
+metadata = MetaData()
+
+# Every count stands three times: in its hour, its day and its month. So a long report reads few rows.
+usage = Table(
+    "usage",
+    metadata,
+    Column("span", Text, primary_key=True),
+    Column("start_hour", Integer, primary_key=True),  # hours count from 1970, in UTC
+    *(Column(name, Text, primary_key=True) for name in NAMES),
+    Column("last_hour", Integer, nullable=False),
+    *(Column(name, BigInteger, nullable=False) for name in COUNTS),
+    sqlite_with_rowid=False,
+)
+# What budgets are held against: the tokens of configured tenants and of outside providers.
+spending = Table(
+    "spending",
+    metadata,
+    Column("day_hour", Integer, primary_key=True),
+    Column("is_provider", Boolean, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("tokens", BigInteger, nullable=False),
+)
+# A write whose answer was lost is sent again, and its serial shows whether it had been stored.
+usage_writers = Table(
+    "usage_writers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("serial", BigInteger, nullable=False),
+    Column("written_s", Double, nullable=False),
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False, index=True),
+    Column("by_key", Boolean, nullable=False),  # its tenant was known by a key
+    Column("name", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Column("is_whole", Boolean, nullable=False),
+    Column("created_s", Double, nullable=False),
+    Column("expires_s", Double, nullable=False, index=True),  # deleting a file makes it expire
+)
+file_chunks = Table(
+    "file_chunks",
+    metadata,
+    Column("file_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False, index=True),
+    Column("by_key", Boolean, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("key", "user", "endpoint", "completion_window")),
+    Column("input_file_id", Text, nullable=False),
+    Column("bytes", BigInteger, nullable=False),  # of its input
+    Column("labels", JSON),  # the API's `metadata`
+    Column("output_life_s", Double, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("errors", JSON),
+    *(Column(name, Integer, nullable=False) for name in ("total", "completed", "failed")),
+    Column("output_file_id", Text),
+    Column("error_file_id", Text),
+    Column("created_s", Double, nullable=False),
+    Column("expires_s", Double, nullable=False),
+    *(Column(name, Double) for name in ("in_progress_s", "finalizing_s", "cancelling_s", "expired_s")),
+    Column("ended_s", Double, index=True),
+    Column("needs_work", Boolean, nullable=False, index=True),  # until its lines and results are cleared
+    Column("owner", Text),  # of its lease
+    Column("leased_until_s", Double, nullable=False),
+)
+# A line leaves this table in the transaction that adds its result, so it has exactly one.
+batch_lines = Table(
+    "batch_lines",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("place", LargeBinary, primary_key=True),  # in the order in which lines run
+    Column("number", Integer, nullable=False),
+    Column("custom_id", LargeBinary, nullable=False),
+    Column("model", LargeBinary, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+batch_results = Table(
+    "batch_results",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("is_success", Boolean, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)

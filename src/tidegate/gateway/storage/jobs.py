@@ -1,0 +1,125 @@
+"""Takes batches that nobody runs, and sees each through its steps."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from tidegate.config.serve import ServeConfig
+from tidegate.database.batch_work import BatchWork, LeaseLostError
+from tidegate.database.batches import Batches
+from tidegate.database.connection import Database
+from tidegate.database.files import Files, Record
+from tidegate.gateway.storage.feeder import Feeder, Fleet
+from tidegate.gateway.storage.threads import UNUSABLE, Threads
+from tidegate.gateway.storage.uploading import DAY_S
+
+log = logging.getLogger("tidegate")
+POLL_S = 1.0
+
+
+class Job:
+    """Owns the task that works on one batch, for as long as this replica has its lease."""
+
+    def __init__(self, batch: Record, work: BatchWork, feeder: Feeder) -> None:
+        self.batch, self._work, self.feeder = batch, work, feeder
+        self.task: asyncio.Task[None]
+
+    async def run(self, threads: Threads, max_line_bytes: int) -> None:
+        """The status in the database says what comes next, so a job goes on wherever another was cut off."""
+        work = self._work
+        try:
+            while (state := await threads.insist(work.state)).ended_s is None:
+                if state.status in ("cancelling", "finalizing") or state.expired_s is not None:
+                    await threads.insist(work.end)
+                elif state.status == "validating" and time.time() < state.expires_s:
+                    await threads.insist(work.validate, max_line_bytes)
+                elif time.time() >= state.expires_s:
+                    await threads.insist(work.close)
+                elif self.feeder.is_stopped:
+                    return  # the gateway is shutting down
+                else:
+                    await self.feeder.run()
+                    await threads.insist(work.close)
+            await threads.insist(work.clear)
+            log.info(
+                "%s is %s: %d of %d lines succeeded.", state.id, state.status, state.completed, state.total
+            )
+        except* LeaseLostError:
+            log.warning("%s has been taken over by another replica.", self.batch.id)
+        except* Exception:  # its lease lapses, and it is taken up again
+            log.exception("%s failed inside the gateway.", self.batch.id)
+
+
+class Jobs:
+    """Owns this replica's jobs and their leases, and has what has expired removed."""
+
+    def __init__(self, config: ServeConfig, database: Database, fleet: Fleet) -> None:
+        self.config = config
+        self.running: dict[str, Job] = {}
+        self._database, self._batches, self._fleet = database, Batches(database), fleet
+        # Long steps have threads of their own, so that they hold up neither a lease nor a result.
+        self._lease_thread, self._step_threads, self._line_threads = Threads(1), Threads(3), Threads(3)
+        self._has_news = asyncio.Event()
+        self._is_stopping = False
+
+    def wake(self) -> None:
+        self._has_news.set()
+
+    async def keep_leases(self) -> None:
+        while True:
+            self._has_news.clear()
+            with suppress(*UNUSABLE):  # the bookkeeper reports it
+                await self._renew()
+                await self._claim()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_S):
+                    await self._has_news.wait()
+
+    async def keep_sweeping(self) -> None:
+        files, thread = Files(self._database), Threads(1)
+        while True:
+            await asyncio.sleep(POLL_S)
+            with suppress(*UNUSABLE):
+                await thread.run(self._batches.sweep, self.config.retention_days * DAY_S)
+                while await thread.run(files.sweep):
+                    pass
+
+    def stop(self, hang_up: bool) -> None:
+        self._is_stopping = True
+        for job in self.running.values():
+            job.feeder.stop(hang_up)
+
+    @property
+    def has_lines_under_way(self) -> bool:
+        return self._fleet.feeders > 0
+
+    async def release(self) -> None:
+        """So that another replica, or the next start, need not wait for the leases to lapse."""
+        for job in self.running.values():
+            job.task.cancel()
+        if leases := self._leases():
+            with suppress(*UNUSABLE):
+                await self._lease_thread.run(self._batches.release, leases)
+
+    def _leases(self) -> dict[str, str]:
+        return {batch_id: job.batch.owner for batch_id, job in self.running.items()}
+
+    async def _renew(self) -> None:
+        if not self._is_stopping:
+            self.running = {batch_id: job for batch_id, job in self.running.items() if not job.task.done()}
+        held = await self._lease_thread.run(self._batches.renew, self._leases())
+        for batch_id, job in self.running.items():
+            state = held.get(batch_id)
+            if state is None or state.status == "cancelling" or time.time() >= state.expires_s:
+                job.feeder.stop(hang_up=True)
+
+    async def _claim(self) -> None:
+        tenants = {batch_id: job.batch.tenant for batch_id, job in self.running.items()}
+        if not self._is_stopping and (batch := await self._lease_thread.run(self._batches.claim, tenants)):
+            work = BatchWork(self._database, batch)
+            job = self.running[batch.id] = Job(
+                batch, work, Feeder(self._fleet, batch, work, self._line_threads)
+            )
+            job.task = asyncio.create_task(job.run(self._step_threads, self.config.max_body_bytes))
+            self.wake()  # there may be more

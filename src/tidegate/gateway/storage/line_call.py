@@ -1,0 +1,64 @@
+"""One line of a batch as a request. It stands where a client's connection would."""
+
+import re
+from collections.abc import Callable
+
+from tidegate.gateway.http.messages import Reply, Responder, error_reply
+from tidegate.gateway.relay.exchange import CALLING, RELAYING, Exchange
+from tidegate.wire.batch_files import Line
+from tidegate.wire.errors import ApiError
+
+MAX_ANSWER_BYTES = 64 * 2**20
+_find_hint_ms = re.compile(rb"x-tidegate-reason: .*\nretry-after: .*\nretry-after-ms: (\d+)").search
+
+
+class LineCall:
+    """Owns the answer while it comes in pieces. It calls `on_end` once, unless it is hung up."""
+
+    def __init__(self, line: Line, on_end: Callable[["LineCall", Reply], None]) -> None:
+        self.line = line
+        self.responder: Responder | None = None
+        self._on_end: Callable[[LineCall, Reply], None] | None = on_end
+        self._status, self._body = 0, bytearray()
+
+    @property
+    def is_waiting(self) -> bool:
+        responder = self.responder
+        has_begun = isinstance(responder, Exchange) and responder.state in (CALLING, RELAYING)
+        return responder is not None and not has_begun
+
+    def hang_up(self) -> None:
+        responder, self.responder, self._on_end = self.responder, None, None
+        if responder is not None:
+            responder.on_client_left()
+
+    def reply(self, reply: Reply) -> None:
+        on_end, self.responder, self._on_end = self._on_end, None, None
+        if on_end is not None:
+            on_end(self, reply)
+
+    def start_stream(self, status: int, headers: bytes, data: bytes) -> None:
+        self._status = status
+        self.write(data)
+
+    def write(self, data: bytes) -> None:
+        if len(self._body) <= MAX_ANSWER_BYTES:
+            self._body += data
+
+    def end_stream(self, data: bytes) -> None:
+        self.write(data)
+        if len(self._body) > MAX_ANSWER_BYTES:
+            self.reply(
+                error_reply(ApiError(413, f"The answer exceeds the limit of {MAX_ANSWER_BYTES} bytes."))
+            )
+        else:
+            self.reply(Reply(self._status, bytes(self._body)))
+
+    def abort(self) -> None:
+        self.reply(error_reply(ApiError(502, "The engine broke its answer off.")))
+
+
+def refusal_hint_s(reply: Reply) -> float | None:
+    """`None` unless it is a refusal that may not come again."""
+    hint = _find_hint_ms(reply.headers) if reply.status in (429, 503) else None
+    return int(hint[1]) / 1000 if hint else None

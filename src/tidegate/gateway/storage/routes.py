@@ -1,0 +1,180 @@
+"""The routes that need the database: /v1/files, /v1/batches and /admin/usage."""
+
+import re
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from tidegate.config.errors import ConfigError
+from tidegate.config.serve import ServeConfig
+from tidegate.database.batches import Batches
+from tidegate.database.connection import Database, storable
+from tidegate.database.files import MAX_ITEMS, Files, Owner, Paging, Record
+from tidegate.database.usage_formats import FORMATS
+from tidegate.database.usage_report import Question, report
+from tidegate.gateway.http.limits import ByteBudget
+from tidegate.gateway.http.messages import Download, HttpRequest, Reply, header_text, json_reply, query_of
+from tidegate.gateway.http.tasks import Job
+from tidegate.gateway.relay.keys import Caller
+from tidegate.gateway.storage.threads import Threads
+from tidegate.gateway.storage.uploading import Uploading, life_of
+from tidegate.wire.batches import BatchOrder, batch_object, file_object, list_object
+from tidegate.wire.errors import ApiError, invalid_json
+
+MAX_TRANSFERS = 16  # uploads and downloads at once, of one tenant
+TRANSFER_BYTES = 4 * 2**20  # that each may hold
+MAX_ORDER_BYTES = 64 * 2**10
+MAX_REPORT_ROWS = 100_000
+_ROUTE = re.compile(rb"/v1/(files|batches)(?:/([\w-]{1,64})(/content|/cancel)?)?")
+_AS_FILE = b"content-type: application/octet-stream\r\nx-content-type-options: nosniff\r\n"
+
+
+class StorageRoutes:
+    """Owns the count of each tenant's transfers. Everything else that it shows is in the database."""
+
+    def __init__(
+        self, config: ServeConfig, database: Database, budget: ByteBudget, on_change: Callable[[], None]
+    ) -> None:
+        self.config = config
+        self._database, self._files, self._batches = database, Files(database), Batches(database)
+        self._budget, self._on_change = budget, on_change
+        self._threads, self._report_thread = Threads(4), Threads(1)
+        self._transfers: Counter[str] = Counter()
+
+    def answer(self, http: HttpRequest, caller: Caller) -> Job:
+        handlers: dict[tuple[bytes, bool, bytes], dict[bytes, Callable[[HttpRequest, Caller, str], Job]]] = {
+            (b"files", False, b""): {b"GET": self._list_files, b"POST": self._upload},
+            (b"files", True, b""): {b"GET": self._show_file, b"DELETE": self._delete_file},
+            (b"files", True, b"/content"): {b"GET": self._download},
+            (b"batches", False, b""): {b"GET": self._list_batches, b"POST": self._create_batch},
+            (b"batches", True, b""): {b"GET": self._show_batch},
+            (b"batches", True, b"/cancel"): {b"POST": self._cancel_batch},
+        }
+        route = _ROUTE.fullmatch(http.path)
+        if route is None or not (by_method := handlers.get((route[1], bool(route[2]), route[3] or b""))):
+            raise ApiError(404, f"There is no route {header_text(http.path)}.")
+        if http.method not in by_method:
+            raise ApiError(405, f"{header_text(http.path)} does not take {http.method.decode()}.")
+        return by_method[http.method](http, caller, (route[2] or b"").decode())
+
+    async def usage(self, http: HttpRequest) -> Reply:
+        query = query_of(http)
+        if unknown := query.keys() - {"by", "since", "until", "format"}:
+            raise ApiError(400, f"{min(unknown)[:80]!r} is not one of by, since, until and format.")
+        if (kind := query.get("format", "json")) not in FORMATS:
+            raise ApiError(400, f"`format` must be one of {', '.join(FORMATS)}.", "format")
+        write, content_type = FORMATS[kind]
+
+        def make() -> bytes:
+            question = Question.parse(query.get("by"), query.get("since"), query.get("until"))
+            return write(question.columns, report(self._database, question, MAX_REPORT_ROWS))
+
+        try:
+            body = await self._report_thread.answer(make)
+        except ConfigError as error:
+            raise ApiError(400, str(error)) from None
+        return Reply(
+            200, body, b"content-type: %b\r\nx-content-type-options: nosniff\r\n" % content_type.encode()
+        )
+
+    # Files.
+
+    async def _upload(self, http: HttpRequest, caller: Caller, _: str) -> Reply:
+        assert http.upload is not None
+        owner = _owner(caller)
+        with self._transfer(owner):
+            uploading = Uploading(self._files, self._threads, owner, self.config)
+            return json_reply(file_object(await uploading.receive(http.upload, http.content_type)))
+
+    async def _list_files(self, http: HttpRequest, caller: Caller, _: str) -> Reply:
+        paging, purpose = _paging(http, MAX_ITEMS, MAX_ITEMS), query_of(http).get("purpose")
+        found = await self._threads.answer(self._files.page, _owner(caller).tenant, purpose, paging)
+        return json_reply(list_object(found, paging.limit, file_object))
+
+    async def _show_file(self, http: HttpRequest, caller: Caller, file_id: str) -> Reply:
+        return json_reply(file_object(await self._file(caller, file_id)))
+
+    async def _delete_file(self, http: HttpRequest, caller: Caller, file_id: str) -> Reply:
+        await self._file(caller, file_id)
+        await self._threads.answer(self._files.delete, file_id)
+        return json_reply({"id": file_id, "object": "file", "deleted": True})
+
+    async def _download(self, http: HttpRequest, caller: Caller, file_id: str) -> Download:
+        file = await self._file(caller, file_id)
+
+        async def pieces() -> AsyncGenerator[bytes, None]:
+            chunks = self._files.chunks(file_id, file.bytes)
+            with self._transfer(_owner(caller)):
+                while data := await self._threads.answer(lambda: next(chunks, b"")):
+                    yield data
+
+        return Download(pieces(), _AS_FILE)
+
+    async def _file(self, caller: Caller, file_id: str) -> Record:
+        return await self._threads.answer(self._files.get, _owner(caller).tenant, file_id)
+
+    @contextmanager
+    def _transfer(self, owner: Owner) -> Iterator[None]:
+        if self._transfers[owner.tenant] >= MAX_TRANSFERS:
+            message = f"Your tenant has {MAX_TRANSFERS} uploads and downloads under way, which is the limit."
+            raise ApiError(429, message, retry_after_s=1)
+        self._transfers[owner.tenant] += 1
+        self._budget.take(TRANSFER_BYTES)
+        try:
+            yield
+        finally:
+            self._budget.give_back(TRANSFER_BYTES)
+            self._transfers -= Counter([owner.tenant])
+
+    # Batches.
+
+    async def _create_batch(self, http: HttpRequest, caller: Caller, _: str) -> Reply:
+        if len(http.body) > MAX_ORDER_BYTES:
+            raise ApiError(413, f"The request's body exceeds the limit of {MAX_ORDER_BYTES} bytes.")
+        try:
+            order = msgspec.json.decode(http.body, type=BatchOrder)
+        except (ValueError, RecursionError) as error:
+            raise invalid_json(error) from None
+        user, config = header_text(http.headers.get(caller.user_header or b"", b"")), self.config
+        life_s = life_of(order.output_expires_after, config)
+        batch = await self._threads.answer(
+            self._batches.create,
+            _owner(caller),
+            caller.key_name,
+            user,
+            order,
+            life_s,
+            config.max_stored_bytes,
+        )
+        self._on_change()
+        return json_reply(batch_object(batch))
+
+    async def _list_batches(self, http: HttpRequest, caller: Caller, _: str) -> Reply:
+        paging = _paging(http, 20, 100)
+        found = await self._threads.answer(self._batches.page, _owner(caller).tenant, paging)
+        return json_reply(list_object(found, paging.limit, batch_object))
+
+    async def _show_batch(self, http: HttpRequest, caller: Caller, batch_id: str) -> Reply:
+        batch = await self._threads.answer(self._batches.get, _owner(caller).tenant, batch_id)
+        return json_reply(batch_object(batch))
+
+    async def _cancel_batch(self, http: HttpRequest, caller: Caller, batch_id: str) -> Reply:
+        batch = await self._threads.answer(self._batches.cancel, _owner(caller).tenant, batch_id)
+        self._on_change()
+        return json_reply(batch_object(batch))
+
+
+def _owner(caller: Caller) -> Owner:
+    return Owner(storable(caller.tenant.name, 512), bool(caller.key_digests))
+
+
+def _paging(http: HttpRequest, usual: int, most: int) -> Paging:
+    query = query_of(http)
+    limit, order = query.get("limit", str(usual)), query.get("order", "desc")
+    if not (re.fullmatch(r"[0-9]{1,9}", limit) and 1 <= int(limit) <= most):
+        raise ApiError(400, f"`limit` must be a whole number from 1 to {most}.", "limit")
+    if order not in ("asc", "desc"):
+        raise ApiError(400, "`order` must be `asc` or `desc`.", "order")
+    return Paging(query.get("after"), int(limit), order == "asc")

@@ -1,0 +1,66 @@
+"""Calls the database from threads, so that the loop never waits for it."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar, TypeVarTuple
+
+from tidegate.config.errors import ConfigError
+from tidegate.database.connection import DatabaseError
+from tidegate.wire.errors import ApiError
+
+log = logging.getLogger("tidegate")
+ANSWER_WAIT_S = 30.0
+RETRY_S = 1.0
+T = TypeVar("T")
+Details = TypeVarTuple("Details")
+UNUSABLE = (DatabaseError, ConfigError)
+
+
+class Threads:
+    """Owns a limit on calls at once. A pool's threads would not do: one that hangs keeps the process up."""
+
+    def __init__(self, count: int) -> None:
+        self._places = asyncio.Semaphore(count)
+
+    async def run(self, call: Callable[[*Details], T], *details: *Details) -> T:
+        await self._places.acquire()
+        result: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(call(*details))
+            except Exception as error:
+                result.set_exception(error)
+
+        def on_done(done: asyncio.Future[T]) -> None:
+            self._places.release()
+            done.exception()  # its caller may have left
+
+        outcome = asyncio.wrap_future(result)
+        outcome.add_done_callback(on_done)
+        threading.Thread(target=work, name="database", daemon=True).start()
+        return await asyncio.shield(outcome)
+
+    async def answer(self, call: Callable[[*Details], T], *details: *Details) -> T:
+        """For a client, who is told if the database fails."""
+        try:
+            async with asyncio.timeout(ANSWER_WAIT_S):
+                return await self.run(call, *details)
+        except (DatabaseError, TimeoutError) as error:
+            log.warning("A request needed the database: %s", str(error) or "it gave no answer in time")
+            raise ApiError(503, "The database is unavailable or full. Try again.", retry_after_s=5) from None
+
+    async def insist(self, call: Callable[[*Details], T], *details: *Details) -> T:
+        """Try until the database is back."""
+        has_warned = False
+        while True:
+            try:
+                return await self.run(call, *details)
+            except UNUSABLE as error:
+                if not has_warned:
+                    log.warning("A batch waits for the database: %s", error)
+                has_warned = True
+            await asyncio.sleep(RETRY_S)

@@ -1,0 +1,60 @@
+"""The migrations give the tables that the code uses, on both databases."""
+
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from tidegate.config.errors import ConfigError
+from tidegate.database import schema
+from tidegate.database.connection import Database
+
+
+def test_migrations_lead_to_todays_schema(database):
+    with closing(Database(database)) as opened, opened.reading() as connection:
+        context = MigrationContext.configure(connection)
+        assert context.get_current_revision() == schema.VERSION
+        assert compare_metadata(context, schema.metadata) == []
+
+
+def test_replicas_may_start_together(database):
+    def start(_):
+        command = [
+            sys.executable,
+            "-c",
+            f"from {Database.__module__} import *; Database({database!r}).migrate()",
+        ]
+        return subprocess.run(command, capture_output=True, text=True).stderr
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(start, range(3))) == [""] * 3
+
+
+def test_a_later_releases_schema_is_left_alone(database):
+    with closing(Database(database)) as opened, opened.writing() as connection:
+        connection.execute(text("update alembic_version set version_num = '99'"))
+    with closing(Database(database)) as opened, pytest.raises(ConfigError, match="has the version '99'"):
+        opened.migrate()
+
+
+def test_a_new_file_is_its_owners_alone(sqlite):
+    with closing(Database(sqlite)) as opened:
+        opened.migrate()
+    assert opened.path.stat().st_mode & 0o077 == 0
+    with closing(sqlite3.connect(opened.path)) as connection:
+        assert connection.execute("pragma journal_mode").fetchone() == ("wal",)
+
+
+@pytest.mark.parametrize("command", ["serve --admin-key k --port 0", "usage"])
+def test_a_file_that_cannot_be_used_is_named(tmp_path, command):
+    (tmp_path / "notes.txt").write_text("These are no tables. " * 20)
+    for name, words in (("notes.txt", "not a database"), ("missing/tidegate.db", "missing/tidegate.db")):
+        flags = [*command.split(), "--database", f"sqlite:///{tmp_path}/{name}"]
+        output = subprocess.run([sys.executable, "-m", "tidegate", *flags], capture_output=True, text=True)
+        assert output.returncode == 2 and words in output.stderr and "Traceback" not in output.stderr
