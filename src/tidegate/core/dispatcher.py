@@ -68,7 +68,8 @@ class Dispatcher(Mover):
             if (decisions := self._shared.intercept(ticket, now)) is not None:
                 return decisions
             self.quotas.take(ticket)
-        if ticket.arrival.fallbacks and (decisions := self._follow_session(ticket, now)) is not None:
+        may_have_left = ticket.arrival.fallbacks and (self.overflow.stays or ticket.arrival.pinned_engine)
+        if may_have_left and (decisions := self._follow_session(ticket, now)) is not None:
             return decisions
         route = self._set_terms(ticket, now)
         if route is None:

@@ -12,11 +12,21 @@ from tidegate.wire.lax_json import Buffer, stand_in
 Changes = dict[str, bytes | None]
 Spans = dict[str, tuple[int, int]]
 MAX_FIELDS = 256  # at the top of a body that is taken apart
+_encode = msgspec.json.Encoder().encode
 _decode_top_level = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def edit(body: Buffer, changes: Mapping[str, bytes | None], spans: Spans | None = None) -> list[Buffer]:
     """Set or remove top-level fields. The order and every other value's bytes are kept."""
+    if spans is None:
+        with suppress(ValueError, RecursionError):  # the usual case, in one piece and without a loop of ours
+            fields = _valid_top_level(body)
+            for name, change in changes.items():
+                if change is None:
+                    fields.pop(name, None)
+                else:
+                    fields[name] = Raw(change)
+            return [_encode(fields)]
     values: dict[str, Buffer | None] = {**top_level(body, spans), **changes}
     pieces: list[Buffer] = []
     for name, value in values.items():

@@ -11,6 +11,8 @@ _EXPOSED = (
 )
 _ENGINES_OWN = re.compile(rb"^access-control-.*\n", re.MULTILINE)
 _VARY = b"vary: origin\r\n"
+_ALLOWING = _VARY + b"access-control-allow-origin: %b\r\n"
+_ALLOWING_ANSWER = _ALLOWING + b"access-control-expose-headers: " + _EXPOSED + b"\r\n"
 
 
 class Cors:
@@ -22,10 +24,9 @@ class Cors:
         origin = http.headers.pop(b"origin")
         if origin not in self._origins and b"*" not in self._origins:
             return _VARY
-        lines = _VARY + b"access-control-allow-origin: %b\r\n" % origin
-        if not is_preflight(http):
-            return lines + b"access-control-expose-headers: %b\r\n" % _EXPOSED
-        return lines + (
+        if http.method != b"OPTIONS":
+            return _ALLOWING_ANSWER % origin
+        return _ALLOWING % origin + (
             b"access-control-allow-methods: GET, POST, DELETE\r\n"
             b"access-control-allow-headers: %b\r\n"
             b"access-control-allow-private-network: true\r\n"
@@ -46,4 +47,4 @@ def preflight_reply(lines: bytes) -> Reply:
 
 def with_cors(headers: bytes, lines: bytes) -> bytes:
     """Most engines allow every origin, and ours is the only list that counts."""
-    return _ENGINES_OWN.sub(b"", headers) + lines
+    return (_ENGINES_OWN.sub(b"", headers) if b"access-control-" in headers else headers) + lines

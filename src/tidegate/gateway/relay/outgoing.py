@@ -74,7 +74,7 @@ class Outgoing(Struct):
         if not self.api.is_json:
             return {}
         changes = model_changes(worker, arrival.model, fields.model, self.http.path)
-        if self.caller.models is not None:
+        if self.caller.models is not None and (fields.lora_path or dialect.speaks_ollama):
             changes = without_other_models(worker, fields, self.http.body, self.spans) | changes
         has_priority = arrival.priority or fields.priority is not None or dialect.needs_priority
         if has_priority and (priority := dialect.priority(arrival.priority)) != fields.priority:
