@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,16 @@ def test_check_shows_the_names_of_keys_and_no_secret(tidegate):
     assert "secret" not in output.out
     assert shown["tenants"]["t"]["keys"] == {"old": "***", "new": "***"}
     assert shown["database"] == "postgresql://***@db/usage"
+
+
+@pytest.mark.parametrize("page", ["models", "migrating"])
+def test_the_docs_examples_pass_the_check(tidegate, monkeypatch, page):
+    for name in ("PROVIDER_KEY", "SUPPORT_KEY"):
+        monkeypatch.setenv(name, name)
+    text = (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
+    Path("c.toml").write_text(re.sub(r"(?m)^ssl_.*", "", re.findall(r"(?s)```toml\n(.*?)```", text)[-1]))
+    output = tidegate("check", "c.toml")
+    assert (output.status, output.err) == (0, "")
 
 
 def test_origins_are_spelled_as_browsers_send_them():

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from tests.core.world import World, engine_of, reason_of, slots
 from tidegate.core.engines.provider import Provider
+from tidegate.core.placement.policies import POLICIES
 from tidegate.core.queue.spending import Calendar, Spending, Spent
 from tidegate.core.sessions.tuning import STAY_S
 from tidegate.core.types.outcomes import Outcome, Usage
@@ -213,13 +214,13 @@ def test_a_waiter_follows_its_name_through_a_reload(before, asked, after, engine
 
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_happens_each_request_ends_once_and_none_leaves_without_consent(seed):
-    rng = Random(seed)
+    rng, policy = Random(seed), list(POLICIES)[seed % len(POLICIES)]
     world = fleet(waiting=64, count=rng.randint(1, 3), seed=seed, tokens_per_day=rng.choice((5e3, 1e9)))
     core, namings = (
         world.dispatcher,
         [{"m": "m"}, {"m": "m", "hosted": "m"}, {"m": "small", "small": "small"}],
     )
-    world.tell(core.configure, structs.replace(core.settings, pacing=rng.random() < 0.5))
+    world.tell(core.configure, structs.replace(core.settings, pacing=rng.random() < 0.5, policy=policy))
     for _ in range(400):
         draw, running = rng.random(), world.running()
         if draw < 0.45:

@@ -13,7 +13,7 @@ from tests.support.rig import ADMIN_KEY
 from tidegate.gateway.endpoints import table
 from tidegate.wire import apis
 
-PUBLIC, ADMIN = table.public_routes(Mock(), Mock()), table.admin_routes(Mock(), Mock())
+PUBLIC, ADMIN = table.public_routes(Mock(), Mock()), table.admin_routes(Mock(), Mock(), Mock())
 ADMIN_ROUTES = [(method.decode(), path.decode()) for path in ADMIN for method in ADMIN[path]]
 
 
@@ -54,8 +54,8 @@ async def test_every_route_needs_a_key_unless_it_is_public(serve, engine):
 
 
 @pytest.mark.parametrize(("api_key", "looking"), [(None, 200), ("client-secret", 403)])
-async def test_without_an_admin_key_nothing_can_be_changed(serve, engine, api_key, looking):
-    gateway = await serve(engine, admin_key=None, api_key=api_key)
+async def test_without_an_admin_key_nothing_can_be_changed(serve, engine, sqlite, api_key, looking):
+    gateway = await serve(engine, database=sqlite, admin_key=None, api_key=api_key)
     for method, path in [*ADMIN_ROUTES, ("GET", "/status")]:
         answer = await gateway.call(method, path, params={"url": engine.url}, headers=bearer(api_key or ""))
         assert answer.status == (looking if method == "GET" else 403), path

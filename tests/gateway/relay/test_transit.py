@@ -52,6 +52,15 @@ async def test_each_dialect_gets_priority_model_and_usage_in_its_own_terms():
         assert (sent["model"], sent["priority"]) == ("sglang:sql", 0)
 
 
+@pytest.mark.parametrize("options", [None, {}, {"include_usage": False}])
+async def test_a_stream_that_wants_no_usage_gets_none_and_is_counted_exactly(options):
+    engine = MockEngine(bytes_per_token=0.1)
+    async with serving(engine) as gateway:
+        answer = await gateway.ask(stream=True, stream_options=options)
+        assert answer.is_whole_stream and not any("usage" in event for event in answer.events)
+        await gateway.until_metric("model_prompt_tokens_total", len(engine.requests[0].raw) * 10)
+
+
 async def test_headers_pass_except_keys_and_those_that_would_override_us():
     engine = MockEngine(api_key="engines-own", base_path="/team")
     dropped = {

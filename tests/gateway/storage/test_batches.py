@@ -6,6 +6,7 @@ import sqlite3
 from collections import Counter
 from contextlib import closing
 from itertools import groupby
+from pathlib import Path
 
 import openai
 import pytest
@@ -65,6 +66,15 @@ async def test_a_batch_from_upload_to_results(serve, engine, database, connect, 
     assert await gateway.exit_code() == 0
     (row,) = tidegate("usage", "--database", database, "--by", "tenant,user,key", "--json").json
     assert list(row.values())[:5] == ["t", "ada", "nightly", 3, 2]
+
+
+async def test_the_docs_nightly_job_runs(serve, engine, sqlite, tmp_path, monkeypatch, capsys):
+    gateway = await serve(engine, database=sqlite, models={"chat": {"aliases": ["m"]}})
+    page = (Path(__file__).parents[3] / "docs/batches.md").read_text()
+    program = page.partition("```python\n")[2].partition("```")[0]
+    monkeypatch.chdir(tmp_path)
+    await asyncio.to_thread(exec, program.replace("http://127.0.0.1:8000", gateway.url), {})
+    assert capsys.readouterr().out.count('"status_code":200') == 2
 
 
 @pytest.mark.parametrize("endpoint", list(BODIES)[1:])

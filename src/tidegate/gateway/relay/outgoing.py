@@ -1,5 +1,7 @@
 """The request as an engine gets it. docs/engines.md lists the edits."""
 
+import re
+
 import msgspec
 from msgspec import Struct
 
@@ -15,6 +17,7 @@ from tidegate.wire.requests.body import Fields
 from tidegate.wire.requests.forms import with_model
 
 INCLUDE_USAGE = b'{"include_usage":true}'
+_asks_for_nothing = re.compile(rb'|null|{\s*("include_usage"\s*:\s*(false|null)\s*)?}').fullmatch
 _DROPPED = HOP_BY_HOP | {
     *b"host expect accept-encoding x-request-id".split(),
     *b"authorization x-api-key proxy-authorization cookie".split(),
@@ -83,7 +86,7 @@ class Outgoing(Struct):
             arrival.stream
             and self.api.has_stream_options
             and dialect.streams_usage
-            and not fields.stream_options
+            and _asks_for_nothing(fields.stream_options)
         ):
             changes["stream_options"] = INCLUDE_USAGE
         if fields.may_name_hosts():

@@ -53,6 +53,8 @@ class Storage:
     def start(self) -> None:
         loops = (self._bookkeeper.run(), self.jobs.keep_leases(), self.jobs.keep_sweeping())
         self._tasks = list(map(asyncio.create_task, loops))
+        for task in self._tasks:
+            task.add_done_callback(_report_end)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -65,3 +67,10 @@ class Storage:
         if lost := self._bookkeeper.unstored_requests():
             log.error("The database did not take the usage of the last %d requests.", lost)
         self._database.close()
+
+
+def _report_end(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        log.error(
+            "Work on the database has failed inside the gateway. Restart it.", exc_info=task.exception()
+        )
