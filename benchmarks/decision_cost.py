@@ -72,7 +72,7 @@ class Fleet:
             self._report_s += REPORT_S / len(self._engines)
             self._engines.rotate()
             engine = self._engines[0]
-            load = LoadReport(engine.sequences, 0, engine.prompt_tokens)
+            load = LoadReport(engine.sequences, 0, engine.pacer.workload.prompt_tokens)
             self._carry_out(self._core.on_report(engine, load, self._now, self._now))
         if self._tick_s <= self._now:
             self._tick_s = self._now + TICK_S

@@ -26,7 +26,7 @@ def chat(content):
 LOADS = {
     "20 small prompts": [chat("pause " * 1000)] * 20,
     "30 MB of text": [chat("ebb and flow " * 2_400_000)],
-    "30 MB in 1,200,000 parts": [chat([{"text": "ebb and flow"}] * 1_200_000)],
+    "30 MB in 200,000 parts": [chat([{"text": "ebb and flow " * 11}] * 200_000)],
     "200 prompts of 60 KB": [chat(f"{n} ebb flow " * 4700) for n in range(200)],
     "200 prompts of 400 KB": [chat(f"{n} ebb flow " * 31_000) for n in range(200)],
 }

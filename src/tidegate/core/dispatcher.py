@@ -60,7 +60,7 @@ class Dispatcher(Mover):
         if ticket.stage is not NEW:
             return ()
         ticket.set_size(size)
-        if self._is_stranded(ticket):
+        if (ticket.model.is_dropped or ticket.arrival.pinned_engine) and self._is_stranded(ticket):
             return [self._refuse(ticket, None, Reason.NO_ENGINE, now)]
         if ticket.has_quota:
             if refusal := self.quotas.refusal(ticket.arrival.tenant, now):  # others came meanwhile

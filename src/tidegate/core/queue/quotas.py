@@ -1,6 +1,5 @@
 """Tenants' own limits: requests at once, and tokens a minute, a day and a month."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -43,16 +42,15 @@ class Quotas:
         self.calendar = Calendar()
 
     def refusal(self, tenant: Tenant, now: float) -> Refusal | None:
-        quota, calendar = self._of(tenant.name, now), self.calendar
-        month_left = (tenant.tokens_per_month or math.inf) - quota.month_tokens
-        day_left = (tenant.tokens_per_day or math.inf) - quota.day_tokens
-        if month_left <= 0:
-            return Refusal(Reason.TENANT_MONTHLY_TOKENS, calendar.month_ends_s - now)
-        if day_left <= 0:
-            return Refusal(Reason.TENANT_DAILY_TOKENS, calendar.day_ends_s - now)
-        if month_left <= quota.expected_tokens or day_left <= quota.expected_tokens:  # they may use less
-            reason = Reason.TENANT_DAILY_TOKENS if day_left < month_left else Reason.TENANT_MONTHLY_TOKENS
-            return Refusal(reason, CONCURRENCY_RETRY_S)
+        quota = self.by_tenant.get(tenant.name) or self._of(tenant.name, now)
+        most_a_day, most_a_month = tenant.tokens_per_day, tenant.tokens_per_month
+        if most_a_month is not None and quota.month_tokens + quota.expected_tokens >= most_a_month:
+            is_spent = quota.month_tokens >= most_a_month  # or those under way may yet use less
+            wait_s = self.calendar.month_ends_s - now if is_spent else CONCURRENCY_RETRY_S
+            return Refusal(Reason.TENANT_MONTHLY_TOKENS, wait_s)
+        if most_a_day is not None and quota.day_tokens + quota.expected_tokens >= most_a_day:
+            wait_s = self.calendar.day_ends_s - now if quota.day_tokens >= most_a_day else CONCURRENCY_RETRY_S
+            return Refusal(Reason.TENANT_DAILY_TOKENS, wait_s)
         most_requests, most_tokens = tenant.max_concurrent_requests, tenant.tokens_per_minute
         if most_requests is not None and quota.requests >= most_requests:
             return Refusal(Reason.TENANT_CONCURRENCY, CONCURRENCY_RETRY_S)
@@ -67,7 +65,8 @@ class Quotas:
         quota, tokens = self.by_tenant[ticket.arrival.tenant.name], round(ticket.cost_tokens)
         quota.requests += 1
         quota.expected_tokens += tokens
-        quota.charge(tokens)
+        if ticket.arrival.tenant.tokens_per_minute is not None:
+            quota.charge(tokens)
         ticket.quota_tokens = tokens
 
     def settle(self, ticket: Ticket, receipt: Receipt) -> None:
@@ -77,7 +76,8 @@ class Quotas:
             quota.expected_tokens -= ticket.quota_tokens
             quota.day_tokens += tokens
             quota.month_tokens += tokens
-            quota.charge(tokens - ticket.quota_tokens)
+            if ticket.arrival.tenant.tokens_per_minute is not None:
+                quota.charge(tokens - ticket.quota_tokens)
 
     def on_calendar(self, calendar: Calendar) -> None:
         if calendar.day != self.calendar.day:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import cast
 
-from tidegate.gateway.http.cors import Cors, is_preflight, preflight_reply, with_cors
+from tidegate.gateway.http.cors import Cors, preflight_reply, with_cors
 from tidegate.gateway.http.limits import ByteBudget, InputLimits
 from tidegate.gateway.http.messages import STATUS_LINES, HttpRequest, Reply, Responder, Sink
 from tidegate.gateway.http.request_parser import RequestParser
@@ -206,7 +206,7 @@ class ClientConnection(asyncio.Protocol):
         self._cors_lines, self._upload, cors = b"", http.upload, self._server.cors
         if cors is not None and b"origin" in http.headers:
             self._cors_lines = cors.header_lines(http)
-            if is_preflight(http):
+            if http.method == b"OPTIONS" and b"access-control-request-method" in http.headers:
                 return self.reply(preflight_reply(self._cors_lines))
         self._server.handle(self, http)
         if http.upload is not None:

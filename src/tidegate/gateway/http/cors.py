@@ -34,10 +34,6 @@ class Cors:
         ) % (http.headers.get(b"access-control-request-headers", b""), PREFLIGHT_AGE_S)
 
 
-def is_preflight(http: HttpRequest) -> bool:
-    return http.method == b"OPTIONS" and b"access-control-request-method" in http.headers
-
-
 def preflight_reply(lines: bytes) -> Reply:
     """It needs no key, since a browser sends none."""
     if lines == _VARY:

@@ -32,8 +32,10 @@ class Catalog:
 
     def resolve(self, asked: str | None, caller: Caller) -> str:
         """To a caller, a model that it may not use is one that does not exist."""
-        if asked and (name := self._aliases.get(asked, asked)) in self._models and self.allows(name, caller):
-            return name
+        if asked and (model := self._models.get(name := self._aliases.get(asked, asked))) is not None:
+            is_usual = model.has_own_engine and (caller.models is None or name in caller.models)
+            if is_usual or self.allows(name, caller):
+                return name
         if not self._models:
             raise no_engine_error()
         models = self.models_of(caller)

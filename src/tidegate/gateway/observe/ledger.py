@@ -1,6 +1,7 @@
 """Counts usage in memory, until it is stored."""
 
 import time
+from collections import Counter
 
 from tidegate.config.serve import ServeConfig
 from tidegate.core.types.outcomes import COMPLETED
@@ -37,13 +38,19 @@ class Ledger:
             tally.prompt_tokens += receipt.prompt_tokens
             tally.cached_tokens += receipt.cached_tokens or 0
             tally.output_tokens += receipt.output_tokens
-            if tenant in self.tenants:
-                self.tallies.spending[hour, False, tenant] += tokens
             if ended.provider is not None:
                 self.tallies.spending[hour, True, ended.provider] += tokens
 
+    def spending(self) -> Counter[tuple[int, bool, str]]:
+        """Of configured tenants and of providers, by hour."""
+        spending = self.tallies.spending.copy()
+        for (hour, tenant, *_), tally in self.tallies.usage.items():
+            if tenant in self.tenants:
+                spending[hour, False, tenant] += tally.prompt_tokens + tally.output_tokens
+        return spending
+
     def take(self) -> Tallies:
-        tallies, self.tallies = self.tallies, Tallies()
+        tallies, self.tallies = Tallies(self.tallies.usage, self.spending()), Tallies()
         return tallies
 
     def _new_tally(self, key: UsageKey) -> Tally:

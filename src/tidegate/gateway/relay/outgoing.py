@@ -18,6 +18,7 @@ from tidegate.wire.requests.forms import with_model
 
 INCLUDE_USAGE = b'{"include_usage":true}'
 _asks_for_nothing = re.compile(rb'|null|{\s*("include_usage"\s*:\s*(false|null)\s*)?}').fullmatch
+_encode = msgspec.json.Encoder().encode
 _DROPPED = HOP_BY_HOP | {
     *b"host expect accept-encoding x-request-id".split(),
     *b"authorization x-api-key proxy-authorization cookie".split(),
@@ -47,7 +48,7 @@ def model_changes(worker: Worker, model: str, asked: str | None, path: bytes) ->
             if (name, value) != ("model", asked)
         }
     name = card.name if card is not None else model
-    return {} if name == asked else {"model": msgspec.json.encode(name)}
+    return {} if name == asked else {"model": _encode(name)}
 
 
 def without_other_models(worker: Worker, fields: Fields, body: Buffer, spans: Spans | None) -> Changes:

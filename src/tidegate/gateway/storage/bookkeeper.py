@@ -69,11 +69,12 @@ class Bookkeeper:
 
     def _tell(self, hour: int, stored: dict[Account, Spent]) -> None:
         day, month = start_of("day", hour), start_of("month", hour)
-        hours = {each for each, _, _ in self._ledger.tallies.spending}
+        unstored = self._ledger.spending()
+        hours = {each for each, _, _ in unstored}
 
         def spent(is_provider: bool, name: str) -> Spent:
             before = stored.get(Account(is_provider, storable(name)), Spent())
-            since = {each: self._ledger.tallies.spending[each, is_provider, name] for each in hours}
+            since = {each: unstored[each, is_provider, name] for each in hours}
             return Spent(
                 before.day_tokens + sum(tokens for each, tokens in since.items() if each >= day),
                 before.month_tokens + sum(tokens for each, tokens in since.items() if each >= month),
