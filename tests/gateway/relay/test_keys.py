@@ -57,7 +57,8 @@ async def test_every_route_needs_a_key_unless_it_is_public(serve, engine):
 async def test_without_an_admin_key_nothing_can_be_changed(serve, engine, sqlite, api_key, looking):
     gateway = await serve(engine, database=sqlite, admin_key=None, api_key=api_key)
     for method, path in [*ADMIN_ROUTES, ("GET", "/status")]:
-        answer = await gateway.call(method, path, params={"url": engine.url}, headers=bearer(api_key or ""))
+        params = {} if method == "GET" else {"url": engine.url}
+        answer = await gateway.call(method, path, params=params, headers=bearer(api_key or ""))
         assert answer.status == (looking if method == "GET" else 403), path
 
 
