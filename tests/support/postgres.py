@@ -18,13 +18,16 @@ from tests.support.programs import require
 
 
 class Postgres:
-    """Owns the server's folder and process. It refuses to run as root, so root runs it as `nobody`."""
+    """Owns the server's folder and process. It refuses to run as root, so root runs it as `nobody`.
+
+    That user may have no way into `TMPDIR`.
+    """
 
     def __init__(self, syncs=False):
         self._flags = () if syncs else ("-F",)
         initdb = require("initdb", *sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")))
         self._programs, self._user = Path(initdb).resolve().parent, "nobody" if os.geteuid() == 0 else None
-        self._folder, self._serials = tempfile.mkdtemp(), itertools.count()
+        self._folder, self._serials = tempfile.mkdtemp(dir="/tmp"), itertools.count()
         self.port, self._process = free_port(), None
         if self._user:
             shutil.chown(self._folder, self._user)

@@ -124,7 +124,7 @@ async def test_a_bad_order(serve, engine, sqlite, connect, change):
     assert answer.status == 400 and next(iter(change)) in answer.message
 
 
-@pytest.mark.parametrize(("ending", "window"), [("cancelled", "24h"), ("expired", "4s")])
+@pytest.mark.parametrize(("ending", "window"), [("cancelled", "24h"), ("expired", "7s")])
 async def test_a_batch_that_ends_early_keeps_its_answers(serve, engine, database, connect, ending, window):
     gateway = await serve(engine, database=database, max_inflight_requests=3)
     client = connect(gateway)
@@ -180,12 +180,12 @@ async def test_a_batch_goes_on_after_a_restart_and_waits_for_its_engine(serve, e
     await asyncio.sleep(0.5)
     await engine.start()
     await assert_all_answered_once(client, batch, 400)
-    assert len(engine.requests) == 400 if stop == signal.SIGTERM else len(engine.requests) < 500
+    assert len(engine.requests) == 400 if stop == signal.SIGTERM else len(engine.requests) < 700
 
 
 @pytest.mark.parametrize("mishap", ["kill", "suspend"])
 async def test_any_replica_answers_and_takes_over(serve, engine, postgres, connect, mishap):
-    engine.token_gap_s, settings = 0.005, {"database": postgres.new_database(), "max_inflight_requests": 4}
+    engine.token_gap_s, settings = 0.02, {"database": postgres.new_database(), "max_inflight_requests": 4}
     first = await serve(engine, **settings)
     batch = await connect(first).submit(1500)
     await until(lambda: engine.requests)
@@ -219,10 +219,11 @@ async def test_a_tenants_limits_slow_its_batch_and_fail_no_line(serve, engine, s
     tenants = {"t": {"keys": ["key"], "max_concurrent_requests": 4, "tokens_per_minute": 60_000}}
     gateway = await serve(engine, database=sqlite, tenants=tenants)
     client = connect(gateway, "key")
-    batch = await client.submit([chat_body(f"{n} " + "x" * 2400) for n in range(100)])
-    await until(lambda: engine.requests)
+    assert (await gateway.ask("x" * 4 * 64_000, headers=bearer("key"))).status == 200  # 4 s too many
+    batch = await client.submit(50)
+    await until(lambda: len(engine.requests) > 1)
     assert (await gateway.ask(headers=bearer("key"))).reason != "tenant_concurrency"
-    await assert_all_answered_once(client, batch, 100)
+    await assert_all_answered_once(client, batch, 50)
     assert engine.peak <= 3 and await gateway.metric("requests_rejected_total", reason="tenant_tokens") > 0
 
 

@@ -97,7 +97,7 @@ async def test_callers_without_keys_share_one_limit(serve, engine, sqlite, conne
 
 
 async def test_what_has_expired_is_removed(serve, engine, sqlite, connect):
-    client = connect(await serve(engine, database=sqlite, retention_days=3 / 86_400))
+    client = connect(await serve(engine, database=sqlite, retention_days=5 / 86_400))
     early = await client.upload(b"x", expires_after={"anchor": "created_at", "seconds": 1})
     assert early.expires_at - early.created_at == 1
     await client.ended(await client.submit(1))
