@@ -58,6 +58,10 @@ class TenantConfig(Struct, kw_only=True, forbid_unknown_fields=True):
         """Those of a list have an empty name."""
         return list(self.keys.items()) if isinstance(self.keys, dict) else [("", key) for key in self.keys]
 
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.tokens_per_day or self.tokens_per_month)
+
     def change_keys(self, change: Callable[[str], str]) -> None:
         changed = [(name, change(key)) for name, key in self.named_keys]
         self.keys = dict(changed) if isinstance(self.keys, dict) else [key for _, key in changed]
@@ -181,7 +185,7 @@ class ServeConfig(ModelOptions, kw_only=True):
 
     @property
     def has_budgets(self) -> bool:
-        of_tenants = any(each.tokens_per_day or each.tokens_per_month for each in self.tenants.values())
+        of_tenants = any(each.has_budget for each in self.tenants.values())
         return of_tenants or any(worker.tokens_per_day for worker in self.workers)
 
     @property

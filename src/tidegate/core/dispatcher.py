@@ -242,8 +242,7 @@ class Dispatcher(Mover):
         self.settings, self.queue = settings, WaitingQueue(settings)
         self.retries.settings = settings
         self._order.policy = settings.scheduling_policy
-        self.directory.configure(settings)
-        self.directory.rename_models(now)
+        self.directory.configure(settings, now)
         self.share_limits(self._shared)
         decisions: list[Decision] = []
         for ticket in waiters:

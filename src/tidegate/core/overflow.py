@@ -11,7 +11,8 @@ from tidegate.core.engines.prefix_index import PrefixIndex
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement.directory import Directory
 from tidegate.core.placement.route import CAUSES_SAMPLED, Route
-from tidegate.core.sessions.tuning import EDITED_SHARE, MAX_SESSIONS, STAY_S
+from tidegate.core.sessions.histories import editable_tail
+from tidegate.core.sessions.tuning import MAX_SESSIONS, STAY_S
 from tidegate.core.tuning import QUEUE_SHARE
 from tidegate.core.types.lru import Lru
 from tidegate.core.types.setbacks import Blame
@@ -88,7 +89,7 @@ class Overflow:
             key = arrival.model, arrival.tenant.name, name
             stay = self.stays.get(key)
             # Requests that only share a system prompt do not keep growing, so they soon lose the trail.
-            if stay is not None and (arrival.session or _length(ticket) > stay.length):
+            if stay is not None and (arrival.session or size.length > stay.length):
                 del self.stays[key]
                 is_there = now < stay.until_s and self._has_history(stay, ticket)
                 return stay.model if is_there and stay.model in self.other_models(ticket) else None
@@ -98,9 +99,9 @@ class Overflow:
         """From a fallback."""
         arrival, blocks, mark = ticket.arrival, ticket.size.blocks, None
         if blocks:
-            (mark,) = _rehashed(blocks[-1 - int(len(blocks) * EDITED_SHARE) :][:1], arrival.model)
+            (mark,) = _rehashed(editable_tail(blocks)[:1], arrival.model)
         if arrival.generates and (name := arrival.session or mark) is not None:
-            stay = Stay(arrival.model, engine, mark, _length(ticket), now + STAY_S)
+            stay = Stay(arrival.model, engine, mark, ticket.size.length, now + STAY_S)
             self.stays.put((arrival.asked_model, arrival.tenant.name, name), stay)
 
     def move(self, ticket: Ticket, name: str) -> None:
@@ -139,7 +140,3 @@ def _rehashed(blocks: Sequence[int], model: str) -> list[int]:
     """One model's cache is of no use to another, so a fallback gets hashes of its own. Twice undoes it."""
     salt = zlib.crc32(model.encode())
     return [block ^ salt for block in blocks]
-
-
-def _length(ticket: Ticket) -> int:
-    return ticket.size.text_bytes + ticket.size.counted_tokens

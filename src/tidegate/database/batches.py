@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from tidegate.database.connection import Database, storable
 from tidegate.database.files import MAX_ITEMS, Owner, Paging, Record, find_file, page_of, require_room
@@ -85,7 +85,7 @@ class Batches:
         """`leases` has the token of each batch. Returns those that are still held."""
         if not leases:
             return {}
-        is_held = _row.id.in_(leases) & _row.owner.in_(leases.values())
+        is_held = _is_held(leases)
         with self._database.writing() as connection:
             connection.execute(update(batches).where(is_held).values(leased_until_s=time.time() + LEASE_S))
             return {record.id: record for record in connection.execute(select(batches).where(is_held))}
@@ -111,9 +111,8 @@ class Batches:
         return None
 
     def release(self, leases: Mapping[str, str]) -> None:
-        is_held = _row.id.in_(leases) & _row.owner.in_(leases.values())
         with self._database.writing() as connection:
-            connection.execute(update(batches).where(is_held).values(owner=None, leased_until_s=0))
+            connection.execute(update(batches).where(_is_held(leases)).values(owner=None, leased_until_s=0))
 
     def sweep(self, retention_s: float) -> None:
         is_old = ~_row.needs_work & (_row.ended_s < time.time() - retention_s)
@@ -122,6 +121,10 @@ class Batches:
                 return
         with self._database.writing() as connection:
             connection.execute(delete(batches).where(is_old))
+
+
+def _is_held(leases: Mapping[str, str]) -> ColumnElement[bool]:
+    return _row.id.in_(leases) & _row.owner.in_(leases.values())
 
 
 def _find(connection: Connection, tenant: str, batch_id: str) -> Record:

@@ -27,6 +27,7 @@ def edit(body: Buffer, changes: Mapping[str, bytes | None], spans: Spans | None 
                 else:
                     fields[name] = Raw(change)
             return [_encode(fields)]
+        spans = find_spans(bytes(body))
     values: dict[str, Buffer | None] = {**top_level(body, spans), **changes}
     pieces: list[Buffer] = []
     for name, value in values.items():

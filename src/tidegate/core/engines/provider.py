@@ -14,5 +14,9 @@ class Provider:
     spent_tokens: int = 0
     rests_until_s: float = 0.0
 
+    @property
+    def is_spent(self) -> bool:
+        return self.spent_tokens >= self.tokens_per_day
+
     def rest(self, seconds: float, now: float) -> None:
         self.rests_until_s = max(self.rests_until_s, now + min(seconds, LONGEST_REST_S))

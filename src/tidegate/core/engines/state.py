@@ -67,9 +67,7 @@ class EngineState:
 
     def is_closed_provider(self, now: float) -> bool:
         provider = self.provider
-        return provider is not None and (
-            now < provider.rests_until_s or provider.spent_tokens >= provider.tokens_per_day
-        )
+        return provider is not None and (now < provider.rests_until_s or provider.is_spent)
 
     def set_info(self, info: EngineInfo) -> None:
         if self.info.models and info.identity != self.info.identity:

@@ -37,19 +37,18 @@ class Directory:
         self.models, self.aliases = self._model_table.by_name, self._model_table.aliases
         self._siblings: dict[tuple[frozenset[str], Role], dict[Pacer, None]] = {}
         self._lacking: set[EngineState] = set()  # those that are in some model's `missing_routes`
-        self.configure(settings)
-        self.rename_models(0.0)
+        self.configure(settings, 0.0)
 
-    def configure(self, settings: Settings) -> None:
-        """`rename_models` follows."""
+    def configure(self, settings: Settings, now: float) -> None:
+        """Nobody may be in the queue, whose places are counted by base model."""
         self._settings, self._has_one_bucket = settings, len(settings.buckets) == 1
         self.pools: dict[tuple[Need, str, Role], Pool] = {}
         self._pools_by_engine: dict[EngineState, list[Pool]] = {}
         self.routes: dict[tuple[Need, tuple[str, ...], str | None, Line], Route] = {}
         self._widest: dict[str, Route] = {}
+        self._rename_models(now)
 
-    def rename_models(self, now: float) -> None:
-        """By the settings. Nobody may be in the queue, whose places are counted by base model."""
+    def _rename_models(self, now: float) -> None:
         self._model_table.configured = self._settings.model_names
         for engine in self.engines.values():
             engine.name_models(self._settings.model_names)

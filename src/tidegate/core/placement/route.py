@@ -49,8 +49,7 @@ class Route:
     def has_spent_its_budgets(self) -> bool:
         """Whether its engines are all outside providers that take no more today."""
         return self.has_engine() and all(
-            engine.provider is not None and engine.provider.spent_tokens >= engine.provider.tokens_per_day
-            for engine in self.readers()
+            engine.provider is not None and engine.provider.is_spent for engine in self.readers()
         )
 
     def may_have_room(self) -> bool:

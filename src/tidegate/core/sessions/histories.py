@@ -1,6 +1,7 @@
 """Agents' histories: where each one is, who claims it, and what its return teaches."""
 
 import math
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -102,7 +103,7 @@ class Histories:
         if turn.session is not None:
             self.agent_ids.put(turn.session, None)
         extent = self._prefixes.on_dispatch(engine, turn.blocks, turn.block_tokens)
-        tail = turn.blocks[-1 - int(len(turn.blocks) * EDITED_SHARE) :]
+        tail = editable_tail(turn.blocks)
         if (mark := next((block for block in tail if block not in self._common_blocks), None)) is None:
             return
         if extent.blocks:
@@ -120,6 +121,11 @@ class Histories:
     def _pauses_of(self, turn: Turn, calls_tool: bool) -> Pauses:
         key = turn.model, calls_tool
         return self._pauses.get(key) or self._pauses.setdefault(key, Pauses(calls_tool / 2))
+
+
+def editable_tail(blocks: Sequence[int]) -> Sequence[int]:
+    """The end that a client may rewrite, after the last block that its next prompt is sure to have."""
+    return blocks[-1 - int(len(blocks) * EDITED_SHARE) :]
 
 
 def _learn_capacity(visit: Visit, history: History, depth_tokens: float, cached_tokens: float) -> None:

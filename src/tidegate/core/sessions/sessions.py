@@ -95,7 +95,12 @@ class Sessions:
 
 def _turn_of(ticket: Ticket) -> Turn:
     arrival, size = ticket.arrival, ticket.size
-    length = size.text_bytes + size.counted_tokens
     return ticket.turn or Turn(
-        arrival.model, arrival.tenant, ticket.level, arrival.session, length, size.blocks, ticket.block_tokens
+        arrival.model,
+        arrival.tenant,
+        ticket.level,
+        arrival.session,
+        size.length,
+        size.blocks,
+        ticket.block_tokens,
     )

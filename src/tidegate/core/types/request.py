@@ -62,3 +62,8 @@ class Size(Struct, frozen=True, gc=False):
     exact: bool = False
     blocks: Sequence[int] = ()  # each hash stands for a block and everything before it
     block_share: float = 0.0  # one block's part of the whole prompt
+
+    @property
+    def length(self) -> int:
+        """In no one unit: it is only compared with that of the same session's other prompts."""
+        return self.text_bytes + self.counted_tokens

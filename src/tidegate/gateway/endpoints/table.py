@@ -15,7 +15,7 @@ from tidegate.gateway.endpoints.health import Health
 from tidegate.gateway.endpoints.metrics import MetricsEndpoint
 from tidegate.gateway.endpoints.models import list_models
 from tidegate.gateway.endpoints.status.page import StatusPage
-from tidegate.gateway.http.messages import HttpRequest, Reply, Sink, header_text
+from tidegate.gateway.http.messages import HttpRequest, Reply, Sink, header_text, no_route, wrong_method
 from tidegate.gateway.http.tasks import Job, Tasks
 from tidegate.gateway.intake.catalog import Catalog
 from tidegate.gateway.intake.intake import Intake
@@ -119,7 +119,7 @@ class Router:
         if path in self.admin:
             self.keyring.check_admin(http.headers, changes=method != b"GET")
             if method not in self.admin[path]:
-                raise _wrong_method(http)
+                raise wrong_method(http)
             return self.admin[path][method](http)
         caller = self.keyring.identify(http.headers, http.address)
         if method == b"GET" and (
@@ -136,8 +136,8 @@ class Router:
             self.tasks.require_room()
             return self.files_and_batches(http, caller)
         if path in apis.QUEUED or path in self.public or (b"POST", path) in apis.DIRECT:
-            raise _wrong_method(http)
-        raise ApiError(404, f"There is no route {header_text(path)}.")
+            raise wrong_method(http)
+        raise no_route(http)
 
     def _reject(self, sink: Sink, http: HttpRequest, error: BaseException) -> None:
         is_probe = http.path in self.public  # a balancer's failed checks are no traffic to count
@@ -146,7 +146,3 @@ class Router:
 
 def without_database(http: HttpRequest, caller: Caller | None = None) -> Reply:
     raise ApiError(404, f"{header_text(http.path)} is off until a database is set with --database.")
-
-
-def _wrong_method(http: HttpRequest) -> ApiError:
-    return ApiError(405, f"{header_text(http.path)} does not take {http.method.decode()}.")

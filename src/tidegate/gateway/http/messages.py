@@ -99,6 +99,14 @@ def error_reply(error: ApiError, api: Api = CHAT, headers: bytes = b"") -> Reply
     )
 
 
+def no_route(http: HttpRequest) -> ApiError:
+    return ApiError(404, f"There is no route {header_text(http.path)}.")
+
+
+def wrong_method(http: HttpRequest) -> ApiError:
+    return ApiError(405, f"{header_text(http.path)} does not take {http.method.decode()}.")
+
+
 def text_header_lines(headers: dict[str, str]) -> bytes:
     return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
 

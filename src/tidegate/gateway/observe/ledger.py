@@ -38,8 +38,8 @@ class Ledger:
             tally.prompt_tokens += receipt.prompt_tokens
             tally.cached_tokens += receipt.cached_tokens or 0
             tally.output_tokens += receipt.output_tokens
-            if ended.provider is not None:
-                self.tallies.spending[hour, True, ended.provider] += tokens
+            if ended.at_provider and ended.engine is not None:
+                self.tallies.spending[hour, True, ended.engine] += tokens
 
     def spending(self) -> Counter[tuple[int, bool, str]]:
         """Of configured tenants and of providers, by hour."""

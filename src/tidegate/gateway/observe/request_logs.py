@@ -27,7 +27,7 @@ class Ended(Struct, gc=False):
     engine: str | None
     tool_call: bool = False
     key_name: str = ""
-    provider: str | None = None  # `engine` again, if it is an outside one
+    at_provider: bool = False  # `engine` is an outside one
 
 
 class AccessRecord(Struct, omit_defaults=True, gc=False):

@@ -330,10 +330,10 @@ class Exchange:
         self._relay.call_soon(partial(self._settle, outcome, attempt))
 
     def _settle(self, outcome: Outcome, attempt: Attempt | None) -> None:
-        usage, engine, provider, tool_call = None, None, None, False
+        usage, engine, at_provider, tool_call = None, None, False, False
         if attempt is not None:
             usage, engine = attempt.usage, attempt.worker.url
-            provider = engine if attempt.worker.is_external else None
+            at_provider = attempt.worker.is_external
             tool_call = attempt.calls_tool and outcome is COMPLETED
         relay = self._relay
         if tool_call:
@@ -346,6 +346,6 @@ class Exchange:
             engine,
             tool_call,
             self.request.caller.key_name,
-            provider,
+            at_provider,
         )
         relay.call_soon(partial(relay.counters.on_end, ended))

@@ -81,9 +81,7 @@ class Bookkeeper:
             )
 
         tenants = self._ledger.tenants.items()
-        by_tenant = {
-            name: spent(False, name) for name, own in tenants if own.tokens_per_day or own.tokens_per_month
-        }
+        by_tenant = {name: spent(False, name) for name, own in tenants if own.has_budget}
         by_provider = {url: spent(True, url) for url, worker in self._workers.items() if worker.is_external}
         self._driver.tell(self._driver.core.on_spending, Spending(day, by_tenant, by_provider))
 

@@ -15,7 +15,16 @@ from tidegate.database.files import MAX_ITEMS, Files, Owner, Paging, Record
 from tidegate.database.usage_formats import FORMATS
 from tidegate.database.usage_report import Question, report
 from tidegate.gateway.http.limits import ByteBudget
-from tidegate.gateway.http.messages import Download, HttpRequest, Reply, header_text, json_reply, query_of
+from tidegate.gateway.http.messages import (
+    Download,
+    HttpRequest,
+    Reply,
+    header_text,
+    json_reply,
+    no_route,
+    query_of,
+    wrong_method,
+)
 from tidegate.gateway.http.tasks import Job
 from tidegate.gateway.relay.keys import Caller
 from tidegate.gateway.storage.threads import Threads
@@ -54,9 +63,9 @@ class StorageRoutes:
         }
         route = _ROUTE.fullmatch(http.path)
         if route is None or not (by_method := handlers.get((route[1], bool(route[2]), route[3] or b""))):
-            raise ApiError(404, f"There is no route {header_text(http.path)}.")
+            raise no_route(http)
         if http.method not in by_method:
-            raise ApiError(405, f"{header_text(http.path)} does not take {http.method.decode()}.")
+            raise wrong_method(http)
         return by_method[http.method](http, caller, (route[2] or b"").decode())
 
     async def usage(self, http: HttpRequest) -> Reply:
