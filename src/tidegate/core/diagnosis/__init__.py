@@ -1,0 +1,1 @@
+"""What is wrong, for whom, since when, and what would help, from the last minute."""
