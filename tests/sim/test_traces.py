@@ -74,6 +74,18 @@ SAME_TABLE = {
     "unix seconds": timed(1700000000, 1700000001.25, 1700000001.25, 1700000003.5),
     "unix milliseconds": timed(1700000000000, 1700000001250, 1700000001250, 1700000003500),
     "named unit": timed(0, 1.25, 1.25, 3.5, header="time (s),prompt_tokens,output_tokens"),
+    "microseconds": timed(0, 1.25e6, 1.25e6, 3.5e6, header="Arrival (\u00b5s),prompt_len,output_len"),
+    "unit in words": timed(0, 1250, 1250, 3500, header="start_time_millis,ISL,OSL"),
+    "a usual name beats another": "\n".join([f"created_at,{HEADER}", *(f"7,{line}" for line in LINES)]),
+    "burstgpt's columns": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    + "5,A,374,44,418,API log\n6.25,B,1000,109,1109,API log\n6.25,A,90,7,97,Chat\n8.5,A,12345,55,12400,Chat",
+    **{
+        f"unix times in {unit}, under mooncake's columns": timed(
+            *((1_700_000_000 + time_s) * scale for time_s in (0, 1.25, 1.25, 3.5)),
+            header="timestamp,input_length,output_length",
+        )
+        for unit, scale in (("s", 1), ("us", 1e6))
+    },
     "mooncake's columns": timed(0, 1250, 1250, 3500, header="timestamp,input_length,output_length"),
 }
 
@@ -122,6 +134,30 @@ def test_a_broken_or_ambiguous_trace_names_the_line_and_the_cause(read, content,
 def test_the_user_settles_what_is_ambiguous(read):
     assert read(dated("01/02/2024", "02/02/2024"), stamps=StampFormat(date_order="day-first")) == read(CLEAN)
     assert read(timed(45246.5, 45246.75), stamps=StampFormat(unit="days"))[1].arrival_s == 6 * 3600
+
+
+def test_seconds_in_a_format_of_milliseconds_are_not_played_a_thousand_times_as_fast(tidegate, write_trace):
+    trace = write_trace(20, 0.25)
+    status, _, err = tidegate("simulate", trace)
+    assert status == 2 and "line 2" in err and "seconds" in err and "--time-unit s" in err
+    settled = tidegate("simulate", trace, "--time-unit", "s", "--json")
+    assert settled.json["offered_requests_s"] == pytest.approx(4, rel=0.1) and not settled.err
+
+
+@pytest.mark.parametrize(
+    ("header", "stamps", "hint"),
+    [
+        ("timestamp,input_length,output_length", (0, 12.5, 20, 41.25), "--time-unit s"),
+        ("timestamp,input_length,output_length", (0, 0, 1, 1), "--time-unit s"),
+        ("timestamp,request tokens,response tokens", (0, 4000, 9000, 15000), "--time-unit ms"),
+        ("timestamp,input_length,output_length", (0, 40, 90, 150), None),
+        ("timestamp_ms,input_length,output_length", (0, 0.25, 0.5, 0.75), None),
+    ],
+)
+def test_one_sign_of_another_unit_gets_a_warning(read, header, stamps, hint):
+    warnings = []
+    read(timed(*stamps, header=header), warn=warnings.append)
+    assert [hint in warning for warning in warnings] == ([True] if hint else [])
 
 
 def test_reading_stops_after_the_rows_that_are_wanted(read):

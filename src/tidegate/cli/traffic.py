@@ -72,7 +72,11 @@ def add_json_flag(parser: ArgumentParser) -> None:
 def read_rows(flags: Namespace) -> list[Row]:
     if flags.trace is None:
         raise ConfigError("Give a TRACE, or --agents to play generated sessions.")
-    return read_trace(flags.trace, flags.max_requests, StampFormat(flags.time_unit, flags.date_order))
+    return read_trace(flags.trace, flags.max_requests, StampFormat(flags.time_unit, flags.date_order), warn)
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 def at_chosen_rate(rows: list[Row], flags: Namespace) -> list[Row]:

@@ -10,18 +10,44 @@ from msgspec import Meta, Struct
 from tidegate.config.errors import ConfigError
 from tidegate.sim.traces.rows import DEFAULT_TENANT, Row
 
-TimeUnit = Literal["s", "ms", "days"]
+TimeUnit = Literal["s", "ms", "us", "ns", "days"]
 Tokens = Annotated[int, Meta(ge=0, le=10**8)]
 
-# By a field's name in lower case, without spaces or punctuation.
-_SUFFIXES: dict[str, TimeUnit | None] = {"": None, "utc": None, "s": "s", "seconds": "s", "ms": "ms"}
-_TIME_UNITS = {
-    name + suffix: unit
-    for name in ("timestamp", "time", "arrival", "arrivaltime", "datetime")
-    for suffix, unit in _SUFFIXES.items()
+# Names are in lower case here, without spaces or punctuation.
+_UNIT_WORDS: dict[TimeUnit | None, tuple[str, ...]] = {
+    None: ("", "utc"),
+    "s": ("s", "sec", "secs", "seconds"),
+    "ms": ("ms", "msec", "millis", "milliseconds"),
+    "us": ("us", "\u03bcs", "usec", "micros", "microseconds"),
+    "ns": ("ns", "nanos", "nanoseconds"),
 }
-_FIELDS = {
+_USUAL_TIMES = ("timestamp", "time", "arrival", "arrivaltime", "datetime")
+_OTHER_TIMES = ("arrivedat", "arrivaltimestamp", "requesttime", "starttime", "createdat", "created", "ts")
+_TIME_UNITS = {
+    name + word: unit
+    for name in (*_USUAL_TIMES, *_OTHER_TIMES)
+    for unit, words in _UNIT_WORDS.items()
+    for word in words
+}
+# A public format is known by its name for the prompt: Mooncake's, and BurstGPT's.
+_CUSTOMARY_UNITS: dict[str, TimeUnit] = {"inputlength": "ms", "requesttokens": "s"}
+
+
+def _lengths(*nouns: str) -> list[str]:
+    forms = ("{}tokens", "{}toks", "{}length", "{}len", "{}tokencount", "num{}tokens", "n{}tokens")
+    return [form.format(noun) for noun in nouns for form in forms]
+
+
+# These count only in a file that has no usual name for the field. Beside one, they are extra columns.
+_OTHER_FIELDS = {
     **dict.fromkeys(_TIME_UNITS, "time"),
+    **dict.fromkeys((*_lengths("input", "prompt", "context", "request", "prefill"), "isl"), "prompt_tokens"),
+    **dict.fromkeys(
+        (*_lengths("output", "generated", "completion", "response", "decode"), "osl"), "output_tokens"
+    ),
+}
+_USUAL_FIELDS = {
+    **{name + word: "time" for name in _USUAL_TIMES for word in ("", "utc", "s", "seconds", "ms")},
     **dict.fromkeys(("inputlength", "contexttokens", "prompttokens", "inputtokens"), "prompt_tokens"),
     **dict.fromkeys(("outputlength", "generatedtokens", "outputtokens", "completiontokens"), "output_tokens"),
     "hashids": "blocks",
@@ -50,8 +76,9 @@ class HoldsSessionsError(ConfigError):
 class Entry(NamedTuple):
     line: int
     stamp: str | float  # as it is written
-    unit: TimeUnit | None  # of a number, if the format says
+    unit: TimeUnit | None  # of a number, if its field's name says
     row: Row
+    customary_unit: TimeUnit | None = None  # of its format, which a file may not keep to
 
 
 class LineFields(Struct):
@@ -71,15 +98,16 @@ class Columns:
     def __init__(self, names: Iterable[str]) -> None:
         self.names: dict[str, str] = {}
         self.repeated: tuple[str, str] | None = None
-        for name in names:
-            if (field := _FIELDS.get(bare_name(name))) is None:
-                continue
+        bare = [(bare_name(name), name) for name in names]
+        usual = [(_USUAL_FIELDS[key], name) for key, name in bare if key in _USUAL_FIELDS]
+        others = [(_OTHER_FIELDS[key], name) for key, name in bare if key in _OTHER_FIELDS]
+        for field, name in usual + [(field, name) for field, name in others if field not in dict(usual)]:
             if field in self.names:
                 self.repeated = (self.names[field], name)
             self.names[field] = name
         self.missing = [hint for field, hint in REQUIRED.items() if field not in self.names]
-        is_mooncake = bare_name(self.names.get("prompt_tokens", "")) == "inputlength"
-        self._unit = _TIME_UNITS.get(bare_name(self.names.get("time", ""))) or ("ms" if is_mooncake else None)
+        self._unit = _TIME_UNITS.get(bare_name(self.names.get("time", "")))
+        self._customary_unit = _CUSTOMARY_UNITS.get(bare_name(self.names.get("prompt_tokens", "")))
 
     def check(self, line: int) -> None:
         if self.missing:
@@ -110,7 +138,7 @@ class Columns:
             stream=fields.stream,
             batch=fields.batch,
         )
-        return Entry(line, fields.time, self._unit, row)
+        return Entry(line, fields.time, self._unit, row, self._customary_unit)
 
 
 def bare_name(name: str) -> str:

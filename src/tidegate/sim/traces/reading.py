@@ -3,6 +3,7 @@
 import gzip
 import io
 import sys
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from tidegate.sim.traces.logged_sessions import sessions_in
 from tidegate.sim.traces.rows import Row
 from tidegate.sim.traces.session_lines import read_session
 from tidegate.sim.traces.sessions import RecordedSession
-from tidegate.sim.traces.stamps import StampFormat, to_microseconds
+from tidegate.sim.traces.stamps import StampFormat, Warn, to_microseconds
 
 LONGEST_LINE = 4 * 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -32,13 +33,16 @@ class SessionTrace(NamedTuple):
     requests_left_out: int  # logged ones that belong to no session
 
 
-def read_trace(path: str, most_rows: int | None = None, stamps: StampFormat | None = None) -> list[Row]:
+def read_trace(
+    path: str, most_rows: int | None = None, stamps: StampFormat | None = None, warn: Warn = warnings.warn
+) -> list[Row]:
     """`-` is standard input."""
     with _lines_of(path) as lines:
         entries = list(islice(_entries(lines), most_rows))
         if not entries:
             raise ConfigError(f"{path}: it holds no request.")
-        return _with_known_lengths(_in_order(entries, to_microseconds(entries, stamps or StampFormat())))
+        stamps_us = to_microseconds(entries, stamps or StampFormat(), warn)
+        return _with_known_lengths(_in_order(entries, stamps_us))
 
 
 def read_sessions(path: str, most_lines: int | None = None) -> SessionTrace:
