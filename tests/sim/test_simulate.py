@@ -11,10 +11,11 @@ TARGETS = ("--ttft-slo-ms", 1000, "--tpot-slo-ms", 50)
 def test_the_demonstration_needs_no_extra_and_shows_the_gain():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['torch', 'numpy', 'scipy', 'matplotlib']));"
-        "from tidegate.cli.main import main; main(['simulate', '--max-requests', '900'])"
+        "from tidegate.cli.main import main;"
+        "main(['simulate', '--max-requests', '600', '--engines', '1', '--warm-up-secs', '5'])"
     )
     table = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "no-limit" in table and "cap=32" in table
+    assert "no-limit" in table and "the best fixed cap (cap=" in table.splitlines()[0]
     line = next(line for line in table.splitlines() if line.startswith("Good tokens/s"))
     paced, unlimited, *_ = (int(cell.replace(",", "")) for cell in line.split()[2:])
     assert paced > 3 * unlimited
@@ -129,7 +130,7 @@ def test_batch_work_ends_when_no_engine_will_return(tidegate, write_trace):
 def test_the_page_is_self_contained_and_names_stay_text(tidegate, write_trace, tmp_path):
     name = "<script>[/b]$x^$"
     trace, path = write_trace(30, 100, tenant=lambda i: (name, "\x1b[2J")[i % 2]), tmp_path / "report.html"
-    printed = tidegate("simulate", trace, "--html", path, "--sweep", 2, "--compare", "no-limit")
+    printed = tidegate("simulate", trace, "--html", path, "--sweep", 2, *TARGETS)
     assert name in printed.out and "\x1b" not in printed.out
 
     tags, texts = [], []

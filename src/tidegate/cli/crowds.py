@@ -1,19 +1,21 @@
 """The flags and the report of `--agents`, which `simulate`, `replay` and `plan` share."""
 
-import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from random import Random
 from typing import Annotated, Any
 
-from msgspec import Meta, structs
+from msgspec import Meta
 
 from tidegate.cli import traffic
 from tidegate.config.errors import ConfigError
-from tidegate.config.serve import Seconds
 from tidegate.config.sources.convert import convert
 from tidegate.sim.agents.crowd import MOST_AGENTS, WARM_UP_SHARE, Crowd
-from tidegate.sim.reports.crowd_summary import CrowdRun, CrowdSummary
-from tidegate.sim.reports.crowd_table import counted, print_crowd_table
+from tidegate.sim.agents.simulation import CrowdSimulation
+from tidegate.sim.reports.crowd_summary import CrowdRun, CrowdSummary, summarize_crowd
+from tidegate.sim.reports.crowd_table import counted, played, print_crowd_table
+from tidegate.sim.reports.preface import Preface
+from tidegate.sim.reports.terminal import heading_of, progress
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.traces.reading import read_sessions
 from tidegate.sim.traces.sessions import RecordedSession
@@ -46,8 +48,13 @@ def add_crowd_flags(parser: ArgumentParser, or_most: bool = False) -> None:
     )
     add = traffic.checked_flags(parser, "with --agents")
     add("--duration-secs", Duration, "S", f"Of the run, with its warm-up. Default: {Crowd.duration_s:g}.")
-    add("--think-scale", Seconds, "X", "Multiplies the pauses between turns. Default: 1.")
-    add("--max-think-secs", Seconds, "S", f"Cuts recorded pauses to this. Default: {Crowd.max_think_s:g}.")
+    add("--think-scale", traffic.NotNegative, "X", "Multiplies the pauses between turns. Default: 1.")
+    add(
+        "--max-think-secs",
+        traffic.NotNegative,
+        "S",
+        f"Cuts recorded pauses to this. Default: {Crowd.max_think_s:g}.",
+    )
     add("--retries", Whole, "N", f"Of a turn, before an error is shown. Default: {Crowd.retries}.")
     add("--common-prefix-tokens", Whole, "N", "That all sessions begin with, as a system prompt. Default: 0.")
     group.add_argument(
@@ -81,42 +88,61 @@ def read_crowd(flags: Namespace, agents: int) -> Crowd:
 
 
 def warn_of_free_attention(scenario: Scenario, crowd: Crowd) -> None:
-    has_long = any(turn.row.prompt_tokens > LONG_PROMPT_TOKENS for own in crowd.sessions for turn in own)
+    has_long = any(row.prompt_tokens > LONG_PROMPT_TOKENS for row in crowd.rows)
     if has_long and not all(profile.attention_s for profile in scenario.profiles):
-        print(
-            "Warning: the profile has no `attention_s`, so long histories are read faster than on a real "
-            "engine, and the fleet seems to carry too many agents.",
-            file=sys.stderr,
+        traffic.warn(
+            "the profile has no `attention_s`, so long histories are read faster than on a real engine, "
+            "and the fleet seems to carry too many agents."
         )
 
 
-def describe_sessions(flags: Namespace) -> str:
-    """To follow a report's setting."""
-    return "" if flags.trace else " The sessions are generated."
+def play(scenario: Scenario, crowd: Crowd) -> CrowdRun:
+    with progress(f"Simulating {scenario.name}", int(crowd.duration_s), "seconds") as advance:
+        turns = CrowdSimulation(scenario, crowd).run(advance)
+    return summarize_crowd(scenario.name, crowd, scenario.config, turns)
+
+
+def describe(flags: Namespace, summary: CrowdSummary) -> str:
+    source = f"Sessions from {traffic.trace_name(flags)}" if flags.trace else "Coding sessions, generated"
+    return f"{source}: {played(summary)}"
+
+
+def assumptions(crowd: Crowd) -> list[str]:
+    return [
+        "An agent sends a turn, waits for the answer, and pauses. So a slow fleet is offered fewer turns.",
+        f"Pauses are cut to {crowd.max_think_s:g} s, and multiplied by {crowd.think_scale:g}.",
+        f"A turn is retried {counted(crowd.retries, 'time')} before an error is shown.",
+        f"Turns {'name' if crowd.session_ids else 'do not name'} their session. "
+        f"Sessions share their first {crowd.common_prefix_tokens:,} tokens, and nothing else.",
+        f"The first {crowd.warm_up_s:g} s are a warm-up, which every figure leaves out.",
+    ]
 
 
 def report(
-    flags: Namespace, runs: list[CrowdRun], setting: str, curves: list[list[CrowdSummary]], **more_json: Any
+    flags: Namespace,
+    preface: Preface,
+    runs: list[CrowdRun],
+    curves: Sequence[list[CrowdSummary]] = (),
+    **more_json: Any,
 ) -> None:
     """`curves` hold each run's figures with other numbers of agents, if it was repeated."""
-    first, *others = summaries = [run.summary for run in runs]
-    setting += describe_sessions(flags)
+    summaries = [run.summary for run in runs]
     if flags.json:
-        traffic.print_json(structs.asdict(first) | more_json | ({"compared": others} if others else {}))
+        traffic.print_runs_as_json(summaries, curves, more_json)
     else:
-        print_crowd_table(summaries, setting)
+        print_crowd_table(summaries, heading_of(preface))
         for resized in zip(*curves, strict=True):
-            print_crowd_table(list(resized), "")
+            print_crowd_table(list(resized), f"\n{played(resized[0])}")
     if flags.html is not None:
         from tidegate.sim.reports.crowd_page import render_crowd_page  # matplotlib is an extra
 
-        traffic.write_output(flags.html, render_crowd_page(runs, setting, curves))
+        traffic.write_output(flags.html, render_crowd_page(preface, runs, list(curves)))
 
 
 def _sessions(flags: Namespace) -> tuple[RecordedSession, ...]:
     sessions, left_out = read_sessions(flags.trace, flags.max_requests)
     if left_out:
-        print(f"Warning: left out {counted(left_out, 'request')} without a session.", file=sys.stderr)
+        traffic.warn(f"left out {counted(left_out, 'request')} without a session.")
     return sessions
 
 

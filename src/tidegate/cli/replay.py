@@ -1,6 +1,5 @@
 """`tidegate replay`."""
 
-import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
@@ -18,10 +17,11 @@ from tidegate.live.replay import Target, open_sender
 from tidegate.sim.agents.agent import PlayedTurn
 from tidegate.sim.agents.crowd import Crowd
 from tidegate.sim.reports.crowd_summary import summarize_crowd
-from tidegate.sim.reports.summary import Run, Spread, spread_ms, summarize
+from tidegate.sim.reports.preface import Preface, describe_targets
+from tidegate.sim.reports.summary import Spread, spread_ms, summarize
 from tidegate.sim.reports.terminal import progress
+from tidegate.sim.reports.verdict import judge, judge_crowd
 from tidegate.sim.results import Result
-from tidegate.sim.scenario import describe_targets
 from tidegate.sim.traces.rows import Row
 
 NOTICEABLE_LAG_MS = 50.0
@@ -62,19 +62,24 @@ def run(flags: Namespace) -> int:
     traffic.check_report_flags(flags)
     server = target(flags, flags.patience_secs)
     name = server.url.partition("//")[2]
-    setting = f"Replayed against {server.url}. {describe_targets(server.config)}"
+    setting = f"Replayed against {server.url}."
     if flags.agents is None:
         crowds.refuse_crowd_flags(flags, "seed")
         rows = traffic.at_chosen_rate(traffic.read_rows(flags), flags)
         traffic.check_warm_up(rows, flags)
         results, lag_ms = uvloop.run(_replay(server, rows))
-        summary = summarize(name, results, flags.warm_up_secs or 0)
-        traffic.report(flags, [Run(summary, results)], setting, [], sender_lag_ms=lag_ms)
+        sent = summarize(name, results, server.config, flags.warm_up_secs or 0)
+        setting += f" {describe_targets(server.config, rows)}"
+        preface = Preface(*judge([sent.summary]), traffic.describe(flags, sent.summary), setting)
+        traffic.report(flags, preface, [sent], sender_lag_ms=lag_ms)
     else:
         crowd = crowds.read_crowd(flags, flags.agents)
         turns, lag_ms = uvloop.run(_replay_crowd(server, crowd))
         played = summarize_crowd(name, crowd, server.config, turns)
-        crowds.report(flags, [played], setting, [], sender_lag_ms=lag_ms)
+        setting += f" {describe_targets(server.config, crowd.rows)}"
+        sessions = crowds.describe(flags, played.summary)
+        preface = Preface(*judge_crowd([played.summary]), sessions, setting, crowds.assumptions(crowd))
+        crowds.report(flags, preface, [played], sender_lag_ms=lag_ms)
         results = [turn.last for turn in turns]
     _warn_of_doubts(results, lag_ms)
     return 0
@@ -82,14 +87,14 @@ def run(flags: Namespace) -> int:
 
 def _warn_of_doubts(results: list[Result], lag_ms: Spread | None) -> None:
     if lag_ms is not None and lag_ms.p99 > NOTICEABLE_LAG_MS:
-        _warn(
+        traffic.warn(
             f"the sender fell behind: one request in a hundred left {lag_ms.p99:,.0f} ms late or more, "
             "and that time counts against the server. Lower the load, or send from a less busy machine."
         )
     if short := sum(
         r.outcome is Outcome.COMPLETED and r.output_tokens < r.row.output_tokens for r in results
     ):
-        _warn(f"{short:,} answers were shorter than the trace's. Does the server heed `ignore_eos`?")
+        traffic.warn(f"{short:,} answers were shorter than the trace's. Does the server heed `ignore_eos`?")
 
 
 async def _replay(server: Target, rows: list[Row]) -> tuple[list[Result], Spread | None]:
@@ -102,7 +107,3 @@ async def _replay_crowd(server: Target, crowd: Crowd) -> tuple[list[PlayedTurn],
     async with open_sender(server, crowd.sessions[0][0].row) as sender:
         with progress("Replaying", int(crowd.duration_s), "seconds") as advance:
             return await play_crowd(sender, crowd, advance), spread_ms(sender.lags_s)
-
-
-def _warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr)

@@ -1,29 +1,34 @@
 """The flags that `simulate`, `replay`, `plan` and `fit` share."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct, structs
 
 from tidegate.config.errors import ConfigError
-from tidegate.config.serve import Seconds
 from tidegate.config.sources.convert import convert
 from tidegate.core.types.numbers import Count, Positive
 from tidegate.sim.profile import DEFAULT_PRESET, preset_names
-from tidegate.sim.reports.summary import Run, Summary
-from tidegate.sim.reports.terminal import print_table
+from tidegate.sim.reports.preface import Preface
+from tidegate.sim.reports.summary import Run, Summary, summarize
+from tidegate.sim.reports.terminal import heading_of, offered, print_table, printable, progress
+from tidegate.sim.scenario import Scenario
+from tidegate.sim.simulation import Simulation
 from tidegate.sim.traces.entries import TimeUnit
 from tidegate.sim.traces.reading import read_trace
 from tidegate.sim.traces.rows import Row, requests_per_s, sped_up
 from tidegate.sim.traces.stamps import DateOrder, StampFormat
 
-TRACE_HELP = "Mooncake JSONL, Azure CSV, sessions or a request log, gzipped or not; - is standard input."
+TRACE_HELP = "A public trace, sessions or a request log, gzipped or not; - is standard input."
 Engines = Annotated[int, Meta(ge=1, le=10_000)]
+NotNegative = Annotated[float, Meta(ge=0)]
 Factor = Annotated[float, Meta(ge=1e-6, le=1e9)]
 
 
@@ -60,12 +65,12 @@ def add_profile_flag(parser: ArgumentParser) -> Callable[..., None]:
 
 def add_report_flags(parser: ArgumentParser) -> None:
     add = checked_flags(parser, "report")
-    add("--warm-up-secs", Seconds, "S", "Leave the requests of the first seconds out of the figures.")
-    add("--html", str, "FILE", "Also write a self-contained page with charts.")
-    add_json_flag(parser)
+    add("--warm-up-secs", NotNegative, "S", "Leave the requests of the first seconds out of the figures.")
+    add_format_flags(parser)
 
 
-def add_json_flag(parser: ArgumentParser) -> None:
+def add_format_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="Also write a self-contained page with charts.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
 
 
@@ -87,6 +92,21 @@ def at_chosen_rate(rows: list[Row], flags: Namespace) -> list[Row]:
     if (own_rate := requests_per_s(rows)) is None:
         raise ConfigError("--rate: the trace's requests all arrive at once, so it has no rate to scale.")
     return sped_up(rows, flags.rate / own_rate)
+
+
+def play(scenario: Scenario, rows: list[Row], warm_up_s: float = 0.0) -> Run:
+    with progress(f"Simulating {scenario.name}", len(rows)) as advance:
+        results = Simulation(scenario, rows).run(advance)
+    return summarize(scenario.name, results, scenario.config, warm_up_s)
+
+
+def trace_name(flags: Namespace) -> str:
+    return "standard input" if flags.trace == "-" else printable(Path(flags.trace).name)
+
+
+def describe(flags: Namespace, summary: Summary, source: str | None = None) -> str:
+    pace = ", at a changed pace" if flags.rate or flags.speed else ""
+    return f"{source or f'From {trace_name(flags)}'}{pace}: {offered(summary)}"
 
 
 def check_warm_up(rows: list[Row], flags: Namespace) -> None:
@@ -111,9 +131,12 @@ def check_report_flags(flags: Namespace) -> None:
         require_extra("--html", "matplotlib", "plot")
 
 
-def write_output(path: str, text: str) -> None:
+def write_output(path: str, text: str, secret: bool = False) -> None:
+    """A new file that holds a secret is for its owner alone."""
+    opener = partial(os.open, mode=0o600 if secret else 0o666)
     try:
-        Path(path).write_text(text, encoding="utf-8")
+        with open(path, "w", encoding="utf-8", opener=opener) as file:
+            file.write(text)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
     print(f"Wrote {path}", file=sys.stderr)
@@ -124,15 +147,28 @@ def print_json(value: Any) -> None:
 
 
 def report(
-    flags: Namespace, runs: list[Run], setting: str, curves: list[list[Summary]], **more_json: Any
+    flags: Namespace,
+    preface: Preface,
+    runs: list[Run],
+    curves: Sequence[list[Summary]] = (),
+    caps: Mapping[int, Run] = {},
+    **more_json: Any,
 ) -> None:
-    """`curves` hold each run's figures at other loads, if it was repeated."""
-    first, *others = summaries = [run.summary for run in runs]
+    """`curves` hold each run's figures at other loads, and `caps` the runs of a search for the best cap."""
+    summaries = [run.summary for run in runs]
     if flags.json:
-        print_json(msgspec.structs.asdict(first) | more_json | ({"compared": others} if others else {}))
+        print_runs_as_json(summaries, curves, more_json)
     else:
-        print_table(summaries, setting)
+        print_table(summaries, heading_of(preface))
+        for at_load in zip(*curves, strict=True) if getattr(flags, "sweep", None) else ():
+            print_table(list(at_load), f"\n{offered(at_load[0])}")
     if flags.html is not None:
         from tidegate.sim.reports.page import render_page  # matplotlib is an extra
 
-        write_output(flags.html, render_page(runs, setting, curves))
+        write_output(flags.html, render_page(preface, runs, list(curves), dict(caps)))
+
+
+def print_runs_as_json(summaries: Sequence[Struct], curves: Sequence[Any], more: dict[str, Any]) -> None:
+    first, *others = summaries
+    optional = {"sweep": curves, "compared": others}
+    print_json(structs.asdict(first) | more | {key: value for key, value in optional.items() if value})

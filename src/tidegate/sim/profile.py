@@ -59,11 +59,11 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def lone_step_s(self, held_tokens: float) -> float:
         return self.step_s + self.sequence_s + self.context_token_s * held_tokens
 
-    def lone_first_token_s(self, prompt_tokens: int) -> float:
-        """On an idle engine, with nothing cached."""
+    def lone_first_token_s(self, prompt_tokens: int, cached_tokens: int = 0) -> float:
+        """On an idle engine."""
         return self.latency_s + sum(
             self.lone_step_s(start) + self.chunk_s(start, min(start + self.step_tokens, prompt_tokens))
-            for start in range(0, prompt_tokens, self.step_tokens)
+            for start in range(cached_tokens, prompt_tokens, self.step_tokens)
         )
 
 

@@ -17,7 +17,7 @@ class Result:
     row: Row
     outcome: Outcome
     reason: str | None  # of a refusal or a failure
-    in_time: bool
+    in_time: bool  # it completed, and missed no target. It may have had none.
     output_tokens: int
     cached_tokens: int | None
     first_token_s: float | None
@@ -41,6 +41,11 @@ def row_terms(row: Row, config: ServeConfig) -> Terms:
         return Terms(own.priority, True, None, None)
     ttft_s, tpot_s = own.ttft_target_s or row.ttft_target_s, own.tpot_target_s or row.tpot_target_s
     return Terms(own.priority, False, ttft_s, tpot_s)
+
+
+def has_target(row: Row, config: ServeConfig) -> bool:
+    terms = row_terms(row, config)
+    return bool(terms.ttft_target_s or terms.tpot_target_s)
 
 
 def patience_s(row: Row, config: ServeConfig, first_token_s: float | None) -> float | None:

@@ -57,13 +57,7 @@ class Scenario:
     def describe(self) -> str:
         kinds = Counter(islice(cycle(self.profiles), self.engines))
         fleet = ", ".join(f"{count} x {profile.name} ({profile.basis})" for profile, count in kinds.items())
-        return f"Simulated: {fleet}. {describe_targets(self.config)}"
-
-
-def describe_targets(config: ServeConfig) -> str:
-    named = {"TTFT": config.ttft_slo_ms, "TPOT": config.tpot_slo_ms}
-    targets = ", ".join(f"{name} {limit_ms:g} ms" for name, limit_ms in named.items() if limit_ms)
-    return f"Targets: {targets}." if targets else "No general target is set."
+        return f"Simulated: {fleet}."
 
 
 def default_engines(config: ServeConfig, profiles: tuple[Profile, ...]) -> int:

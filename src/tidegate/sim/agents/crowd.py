@@ -7,7 +7,7 @@ from random import Random
 
 from msgspec import structs
 
-from tidegate.sim.traces.rows import TurnRow
+from tidegate.sim.traces.rows import Row, TurnRow
 from tidegate.sim.traces.sessions import BLOCK_ID_BITS, SESSION_BLOCK_TOKENS, RecordedSession
 
 MOST_AGENTS = 10_000
@@ -30,6 +30,11 @@ class Crowd:
     common_prefix_tokens: int = 0  # every session begins with the same ones
     session_ids: bool = True  # whether its clients name their sessions
     seed: int = 0
+
+    @property
+    def rows(self) -> list[Row]:
+        """Of every recorded turn."""
+        return [turn.row for session in self.sessions for turn in session]
 
     def joins_s(self, agent: int) -> float:
         return self.duration_s * JOINING_SHARE * agent / self.agents

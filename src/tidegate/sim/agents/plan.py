@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from tidegate.config.errors import ConfigError
 from tidegate.sim.agents.crowd import MOST_AGENTS, Crowd
-from tidegate.sim.plan import MOST_ENGINES, RATE_PRECISION, least_engines
+from tidegate.sim.plan import (
+    MOST_ENGINES,
+    NEARBY_LOADS,
+    RATE_PRECISION,
+    Neighbourhood,
+    NoPlanError,
+    least_engines,
+    nearby_fleets,
+)
 from tidegate.sim.reports.crowd_summary import CrowdSummary
 from tidegate.sim.scenario import Scenario
 
@@ -58,10 +66,26 @@ class CrowdPlanner:
             raise self._unreachable(f"even on a fleet of {most}")
         return best
 
+    def around(self, plan: CrowdTrial) -> Neighbourhood:
+        engines, agents = plan.engines, plan.summary.agents
+        sizes = {min(max(1, round(agents * load)), MOST_AGENTS) for load in NEARBY_LOADS}
+        fleets = [self._try(count, agents) for count in nearby_fleets(self._scenario, engines)]
+        crowds = [self._try(engines, size).summary for size in sorted(sizes)]
+        return Neighbourhood(
+            engines,
+            agents,
+            "Agents",
+            {trial.engines: trial.summary.in_time or 0.0 for trial in fleets},
+            {summary.agents: summary.in_time or 0.0 for summary in crowds},
+        )
+
     def _meets(self, trial: CrowdTrial) -> bool:
         return (trial.summary.in_time or 0.0) >= self._goal
 
     def _try(self, engines: int, agents: int) -> CrowdTrial:
+        for trial in self.trials:
+            if (trial.engines, trial.summary.agents) == (engines, agents):
+                return trial
         scenario = replace(self._scenario, engines=engines, name=f"fleet of {engines}, crowd of {agents}")
         self.trials.append(CrowdTrial(engines, self._play(scenario, replace(self._crowd, agents=agents))))
         return self.trials[-1]
@@ -71,7 +95,7 @@ class CrowdPlanner:
         if summary.in_time is None:
             return ConfigError(f"No turn ends after the warm-up, {when}. Raise --duration-secs.")
         rejected = f" ({summary.rejected_turns:,} were too long)" if summary.rejected_turns else ""
-        return ConfigError(
+        return NoPlanError(
             f"Only {summary.in_time:.1%} of the turns are in time {when}{rejected}. "
             "Loosen the targets, lower --in-time, or take another --profile."
         )

@@ -15,7 +15,7 @@ class CrowdSimulation(SimulatedGateway):
     """Owns one run's agents, and the count of those that have not finished."""
 
     def __init__(self, scenario: Scenario, crowd: Crowd) -> None:
-        super().__init__(scenario, {turn.row.model for session in crowd.sessions for turn in session})
+        super().__init__(scenario, {row.model for row in crowd.rows})
         self._crowd = crowd
         self._agents = [Agent(crowd, index) for index in range(crowd.agents)]
         self._playing = crowd.agents

@@ -12,34 +12,48 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from tidegate.sim.reports.summary import IN_TIME, LATE, Run, Summary, good_tokens, offered_tokens
-from tidegate.sim.reports.terminal import busiest_tenants, printable
+from tidegate.sim.reports.summary import Run, Summary, good_tokens, offered_tokens
+from tidegate.sim.reports.terminal import printable
 from tidegate.sim.results import Result
+from tidegate.sim.rivals.best_cap import best_cap
 
 POINTS = 200
 WINDOWS = 20
-MOST_BARS = 24
 # Okabe and Ito's colours, which readers with any kind of colour vision can tell apart.
 RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_ENDING_COLOURS = {IN_TIME: "#009e73", LATE: "#e69f00", "cancelled": "#d55e00"}
-_OTHER_ENDINGS = ("#b8c4cf", "#7d8fa0", "#56b4e9", "#cc79a7", "#44525f", "#f0e442")
-_GUIDE = "#8896a3"
+GUIDE = "#8896a3"
 
 
 def goodput(runs: list[Run], curves: list[list[Summary]]) -> str:
     """With `curves`, a line through each run's loads. Without, a dot for each time window of a run."""
-    with chart("Offered tokens a second", "Good tokens a second") as (axes, svg):
+    with chart("Offered tokens a second", _served_label(runs[0].summary)) as (axes, svg):
         for index, (run, colour) in enumerate(zip(runs, cycle(RUN_COLOURS))):
             if curves:
-                points = sorted((s.offered_tokens_s, s.good_tokens_s) for s in [run.summary, *curves[index]])
+                loads = [run.summary, *curves[index]]
+                points = sorted((s.judged_offered_tokens_s, s.judged_tokens_s) for s in loads)
             else:
-                points = _by_window(run.results)
+                points = _by_window(run)
             axes.plot(*zip(*points, strict=True), "o-" if curves else "o", color=colour, markersize=4)
         legend(axes, _names(runs))
         axes.set(xlim=(0, None), ylim=(0, axes.get_ylim()[1] * 1.1))
-        axes.axline((0, 0), slope=1, color=_GUIDE, linestyle=":", linewidth=1)
+        axes.axline((0, 0), slope=1, color=GUIDE, linestyle=":", linewidth=1)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(EngFormatter(sep=""))
+    return svg.getvalue()
+
+
+def cap_search(ours: Summary, caps: dict[int, Run]) -> str:
+    served = {cap: run.summary.judged_tokens_s for cap, run in caps.items()}
+    best, colour = best_cap(caps), RUN_COLOURS[2]
+    with chart("Cap, in requests on an engine", _served_label(ours)) as (axes, svg):
+        axes.axhline(ours.judged_tokens_s, color=RUN_COLOURS[0])
+        axes.plot(list(served), list(served.values()), "o-", color=colour, markersize=4)
+        axes.plot(best, served[best], "o", color=colour, markersize=10, fillstyle="none")
+        legend(axes, [ours.name, "A fixed cap", f"The best: {best:,}"])
+        axes.set_xscale("log", base=2)
+        axes.set_ylim(0, 1.15 * max(ours.judged_tokens_s, served[best]) or 1)
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     return svg.getvalue()
 
 
@@ -48,7 +62,7 @@ def distribution(runs: list[Run], label: str, seconds_of: Callable[[Result], flo
 
 
 def cumulative(names: list[str], label: str, times_s: Iterable[Iterable[float | None]]) -> str:
-    with chart(f"{label}, ms", "Share of answers at most this slow") as (axes, svg):
+    with chart(f"{label}, ms", "Share at most this slow") as (axes, svg):
         for own_s, colour in zip(times_s, cycle(RUN_COLOURS)):
             known = sorted(seconds * 1000 for seconds in own_s if seconds)
             ranks = range(POINTS + 1) if known else ()
@@ -77,41 +91,20 @@ def queue(runs: list[Run]) -> str:
                 [index * step_s for index in range(len(changes))], list(accumulate(changes)), color=colour
             )
         legend(axes, _names(runs))
-        axes.set(xlim=(0, None), ylim=(0, None))
+        axes.set(xlim=(runs[0].warm_up_s, None), ylim=(0, None))
     return svg.getvalue()
 
 
-def endings(runs: list[Run]) -> str:
-    tenants = busiest_tenants(runs[0].summary, max(1, MOST_BARS // len(runs)))
-    bars = {
-        printable(f"{run.summary.name}: {name}" if len(runs) > 1 else name): run.summary.tenants[name]
-        for run in runs
-        for name in tenants
-    }
-    names = sorted({name for bar in bars.values() for name in bar.endings}, key=lambda n: (n != IN_TIME, n))
-    with chart("Share of the tenant's requests", "", size=(11, 1.4 + 0.26 * len(bars))) as (axes, svg):
-        lefts, others, drawn = [0.0] * len(bars), cycle(_OTHER_ENDINGS), []
-        for name in names:
-            shares = [bar.endings.get(name, 0) / bar.requests for bar in bars.values()]
-            colour = _ENDING_COLOURS.get(name) or next(others)
-            drawn.append(axes.barh(range(len(bars)), shares, left=lefts, color=colour))
-            lefts = [left + share for left, share in zip(lefts, shares, strict=True)]
-        axes.legend(
-            drawn, list(map(printable, names)), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-        )
-        axes.set_yticks(range(len(bars)), list(bars))
-        axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.5))
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(False)
-    return svg.getvalue()
+def _served_label(summary: Summary) -> str:
+    return f"{'Good' if summary.with_target else 'Completed'} tokens a second"
 
 
-def _by_window(results: list[Result]) -> list[tuple[float, float]]:
-    window_s = max(result.row.arrival_s for result in results) / WINDOWS or 1.0
+def _by_window(run: Run) -> list[tuple[float, float]]:
+    window_s = (max(result.row.arrival_s for result in run.judged) - run.warm_up_s) / WINDOWS or 1.0
     offered: Counter[int] = Counter()
     good: Counter[int] = Counter()
-    for result in results:
-        window = min(int(result.row.arrival_s / window_s), WINDOWS - 1)
+    for result in run.judged:
+        window = min(int((result.row.arrival_s - run.warm_up_s) / window_s), WINDOWS - 1)
         offered[window] += offered_tokens(result)
         good[window] += good_tokens(result)
     return [(offered[window] / window_s, good[window] / window_s) for window in offered]
@@ -124,19 +117,17 @@ def _names(runs: list[Run]) -> list[str]:
 def legend(axes: Axes, names: list[str]) -> None:
     names = list(map(printable, names))
     axes.legend(
-        axes.lines, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, borderpad=0
+        axes.lines, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, borderpad=0
     )
 
 
 @contextmanager
-def chart(
-    x_label: str, y_label: str, size: tuple[float, float] = (5.4, 3.3)
-) -> Iterator[tuple[Axes, io.StringIO]]:
+def chart(x_label: str, y_label: str) -> Iterator[tuple[Axes, io.StringIO]]:
     """Yields axes to draw on, and a buffer that afterwards holds the `<svg>` element."""
     matplotlib.rcParams.update(
-        {"svg.fonttype": "none", "svg.hashsalt": "tidegate", "text.parse_math": False, "font.size": 9}
+        {"svg.fonttype": "none", "svg.hashsalt": "tidegate", "text.parse_math": False, "font.size": 10}
     )
-    figure, svg, document = Figure(figsize=size, layout="constrained"), io.StringIO(), io.StringIO()
+    figure, svg, document = Figure(figsize=(5.2, 3.1), layout="constrained"), io.StringIO(), io.StringIO()
     axes = figure.subplots()
     axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,19 +4,22 @@ from itertools import cycle
 
 from tidegate.sim.reports import charts
 from tidegate.sim.reports.crowd_summary import CrowdRun, CrowdSummary
-from tidegate.sim.reports.crowd_table import crowd_sections, played
-from tidegate.sim.reports.page import document, section, table
+from tidegate.sim.reports.crowd_table import crowd_sections
+from tidegate.sim.reports.document import document, figures, section
+from tidegate.sim.reports.preface import Preface
 
 Points = list[tuple[float, float]]
 
 
-def render_crowd_page(runs: list[CrowdRun], setting: str, curves: list[list[CrowdSummary]]) -> str:
+def render_crowd_page(preface: Preface, runs: list[CrowdRun], curves: list[list[CrowdSummary]]) -> str:
     summaries = [run.summary for run in runs]
     names = [summary.name for summary in summaries]
     answered: list[Points] = [[(time_s, n) for n, time_s in enumerate([0, *run.answered_s])] for run in runs]
     by_agent: list[Points] = [list(enumerate(run.agent_turns_min, start=1)) for run in runs]
     parts = [
-        section("Turns over time", "With the warm-up.", _lines(names, answered, "Seconds", "Turns answered")),
+        section(
+            "Turns over time", "Since the warm-up.", _lines(names, answered, "Seconds", "Turns answered")
+        ),
         section(
             "Wait for the first token",
             "From a turn's first attempt.",
@@ -30,13 +33,13 @@ def render_crowd_page(runs: list[CrowdRun], setting: str, curves: list[list[Crow
     ]
     if curves:
         by_size: list[Points] = [
-            sorted((each.agents, each.good_turns_min) for each in (summary, *curve))
+            sorted((each.agents, each.judged_turns_min) for each in (summary, *curve))
             for summary, curve in zip(summaries, curves, strict=True)
         ]
-        chart = _lines(names, by_size, "Agents", "Turns in time a minute", "o-")
+        label = "Turns in time a minute" if summaries[0].with_target else "Turns a minute"
+        chart = _lines(names, by_size, "Agents", label, "o-")
         parts.append(section("Turns against the crowd's size", "Each point is a run.", chart))
-    parts.append(section("Figures", "", table(names, crowd_sections(summaries)), "wide"))
-    return document(setting, played(summaries[0]), parts)
+    return document(preface, [*parts, figures(names, crowd_sections(summaries))])
 
 
 def _lines(names: list[str], lines: list[Points], x_label: str, y_label: str, style: str = "-") -> str:

@@ -11,7 +11,7 @@ from tidegate.core.types.outcomes import Outcome
 from tidegate.sim.agents.agent import PlayedTurn
 from tidegate.sim.agents.crowd import Crowd
 from tidegate.sim.reports.summary import Spread, cached_share, count_endings, spread_ms
-from tidegate.sim.results import is_in_time
+from tidegate.sim.results import Result, has_target, is_in_time
 
 
 class CrowdSummary(Struct, kw_only=True):
@@ -22,6 +22,9 @@ class CrowdSummary(Struct, kw_only=True):
     turns_min: float
     good_turns_min: float
     slowest_tenth_turns_min: float  # for each of those agents
+    with_target: bool  # whether any turn has one
+    # The next two are of the judged turns: those with a target, or all if none has one.
+    judged_turns_min: float
     in_time: float | None
     cached: float | None  # the share of answered prompts' tokens
     longest_wait_s: float | None
@@ -36,9 +39,10 @@ class CrowdSummary(Struct, kw_only=True):
 
 class CrowdRun(NamedTuple):
     summary: CrowdSummary
-    answered_s: list[float]  # when each turn of the whole run was, in order
+    answered_s: list[float]  # when each turn was, since the warm-up, in order
     waits_s: list[float]
     agent_turns_min: list[float]  # slowest first
+    results: list[Result]  # of each turn's last attempt
 
 
 def summarize_crowd(name: str, crowd: Crowd, config: ServeConfig, turns: list[PlayedTurn]) -> CrowdRun:
@@ -48,8 +52,9 @@ def summarize_crowd(name: str, crowd: Crowd, config: ServeConfig, turns: list[Pl
     scored = [turn for turn in turns if _is_open(turn) or turn.end_s >= crowd.warm_up_s]
     answered = [turn for turn in scored if turn.is_answered]
     rejected = [turn.last for turn in scored if turn.is_rejected]
-    late = sum(turn.is_rejected or _is_late(turn, crowd, config) for turn in scored)
-    good = sum(not _is_late(turn, crowd, config) for turn in answered)
+    targeted = [turn for turn in scored if has_target(turn.last.row, config)]
+    late = sum(turn.is_rejected or _is_late(turn, crowd, config) for turn in targeted or scored)
+    good = sum(turn.is_answered and not _is_late(turn, crowd, config) for turn in targeted or scored)
     waits_s = [_wait_s(turn, crowd) for turn in scored if not turn.is_rejected]
     setbacks = [attempt for turn in scored for attempt in turn.setbacks]
     refusals = sum(attempt.outcome is Outcome.REFUSED for attempt in setbacks)
@@ -61,7 +66,9 @@ def summarize_crowd(name: str, crowd: Crowd, config: ServeConfig, turns: list[Pl
         seconds=round(seconds, 3),
         turns=len(answered),
         turns_min=round(len(answered) / minutes, 2),
-        good_turns_min=round(good / minutes, 2),
+        good_turns_min=round(sum(not _is_late(turn, crowd, config) for turn in answered) / minutes, 2),
+        with_target=bool(targeted),
+        judged_turns_min=round(good / minutes, 2),
         slowest_tenth_turns_min=round(fmean(agent_turns_min[: max(1, crowd.agents // 10)]), 2),
         in_time=round(good / (good + late), 4) if good + late else None,
         cached=cached_share([turn.last for turn in answered]),
@@ -74,9 +81,8 @@ def summarize_crowd(name: str, crowd: Crowd, config: ServeConfig, turns: list[Pl
         rejected_turns=len(rejected),
         setbacks=count_endings(setbacks + rejected),
     )
-    return CrowdRun(
-        summary, sorted(turn.end_s for turn in turns if turn.is_answered), waits_s, agent_turns_min
-    )
+    answered_s = sorted(turn.end_s - crowd.warm_up_s for turn in answered)
+    return CrowdRun(summary, answered_s, waits_s, agent_turns_min, [turn.last for turn in scored])
 
 
 def _is_open(turn: PlayedTurn) -> bool:

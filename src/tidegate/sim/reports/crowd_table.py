@@ -11,11 +11,14 @@ def crowd_sections(summaries: list[CrowdSummary]) -> list[list[Line]]:
         return label, [cell(summary) for summary in summaries]
 
     reasons = sorted({name for summary in summaries for name in summary.setbacks})
+    judged = [
+        line("Turns in time a minute", lambda s: f"{s.judged_turns_min:,.1f}" if s.with_target else "-"),
+        line("In time", lambda s: percent(s.in_time if s.with_target else None)),
+    ]
     return [
         [
             line("Turns a minute", lambda s: f"{s.turns_min:,.1f}"),
-            line("Turns in time a minute", lambda s: f"{s.good_turns_min:,.1f}"),
-            line("In time", lambda s: percent(s.in_time)),
+            *(judged if any(summary.with_target for summary in summaries) else ()),
             line("Prompt tokens cached", lambda s: percent(s.cached)),
             line("Slowest tenth, turns a minute each", lambda s: f"{s.slowest_tenth_turns_min:,.2f}"),
         ],
@@ -37,13 +40,12 @@ def crowd_sections(summaries: list[CrowdSummary]) -> list[list[Line]]:
 
 
 def played(summary: CrowdSummary) -> str:
-    return f"{counted(summary.agents, 'agent')}, over {summary.seconds:,g} s after the warm-up"
+    return f"{counted(summary.agents, 'agent')}, over {summary.seconds:,g} s after the warm-up."
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def print_crowd_table(summaries: list[CrowdSummary], setting: str) -> None:
-    names = [summary.name for summary in summaries]
-    print_sections(f"{setting}\n{played(summaries[0])}.", names, crowd_sections(summaries))
+def print_crowd_table(summaries: list[CrowdSummary], heading: str) -> None:
+    print_sections(heading, [summary.name for summary in summaries], crowd_sections(summaries))

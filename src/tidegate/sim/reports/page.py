@@ -1,40 +1,35 @@
-"""The report as one HTML page that needs no script and fetches nothing."""
+"""The report of a trace as one HTML page. Its charts and its table cover the same requests."""
 
 from html import escape
+from itertools import cycle
 from operator import attrgetter
 
 from tidegate.sim.reports import charts
-from tidegate.sim.reports.summary import Run, Summary
-from tidegate.sim.reports.terminal import Line, offered, sections
+from tidegate.sim.reports.document import document, figures, section
+from tidegate.sim.reports.preface import Preface
+from tidegate.sim.reports.summary import COMPLETED, IN_TIME, LATE, Run, Summary, told_endings
+from tidegate.sim.reports.terminal import TOKENS_NOTE, busiest_tenants, printable, sections
 
-_STYLE = """
-body { margin: 0 auto; padding: 1.5rem; max-width: 72rem; font: 15px/1.45 system-ui, sans-serif;
-       color: #1c2833; background: #fff }
-h1 { margin: 0; font-size: 1.5rem }
-h2 { margin: 0; font-size: 1.05rem }
-p { margin: .15rem 0 .4rem; color: #566573 }
-main { display: grid; grid-template-columns: 1fr 1fr; gap: 1.25rem 2rem; margin-top: 1.25rem }
-section { min-width: 0; overflow-x: auto }
-.wide { grid-column: 1 / -1 }
-svg { width: 100%; height: auto }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .6rem; text-align: right }
-tbody { border-top: 1px solid #d5dde4 }
-tbody th { text-align: left; font-weight: normal }
-@media (max-width: 48rem) { main { grid-template-columns: 1fr } }
-"""
+MOST_BARS = 24
+_ENDING_COLOURS = {IN_TIME: "#009e73", COMPLETED: "#56b4e9", LATE: "#e69f00", "cancelled": "#d55e00"}
+_OTHER_COLOURS = ("#b8c4cf", "#7d8fa0", "#cc79a7", "#44525f", "#f0e442", "#0072b2")
 
 
-def render_page(runs: list[Run], setting: str, curves: list[list[Summary]]) -> str:
-    points = "Each point is a run at another load." if curves else "Each point is 5% of the run."
+def render_page(preface: Preface, runs: list[Run], curves: list[list[Summary]], caps: dict[int, Run]) -> str:
     summaries = [run.summary for run in runs]
+    which = "in time" if summaries[0].with_target else "completed"
+    points = "a run at another load, with the same settings" if curves else "5% of the run"
     parts = [
         section(
-            "Goodput against offered load",
-            f"Tokens of answers in time. {points}",
+            "Served against offered",
+            f"Prompt and answer tokens of the requests {which}. Each point is {points}.",
             charts.goodput(runs, curves),
-        ),
-        section("The queue over time", "In the gateway, and inside the engines.", charts.queue(runs)),
+        )
+    ]
+    if caps:
+        note = f"Each point is a run of this traffic with another cap, from {min(caps):,} to {max(caps):,}."
+        parts.append(section("The search for the best cap", note, charts.cap_search(summaries[0], caps)))
+    parts += [
         section(
             "Time to the first token",
             "Of the streams that got one.",
@@ -45,29 +40,32 @@ def render_page(runs: list[Run], setting: str, curves: list[list[Summary]]) -> s
             "The mean gap within each complete stream.",
             charts.distribution(runs, "TPOT", attrgetter("tpot_s")),
         ),
-        section("Outcomes by tenant and reason", "Of the busiest tenants.", charts.endings(runs), "wide"),
-        section("Figures", "", table([summary.name for summary in summaries], sections(summaries)), "wide"),
+        section("The queue over time", "In the gateway, and inside the engines.", charts.queue(runs)),
+        section("Outcomes by tenant", "Shares of each of the busiest tenants' requests.", _bars(summaries)),
+        figures([summary.name for summary in summaries], sections(summaries), TOKENS_NOTE),
     ]
-    return document(setting, offered(summaries[0]), parts)
+    return document(preface, parts)
 
 
-def document(setting: str, load: str, parts: list[str]) -> str:
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>Tidegate report</title><style>{_STYLE}</style></head><body><h1>Tidegate report</h1>"
-        f"<p>{escape(setting)}<br>{load}.</p><main>{''.join(parts)}</main></body></html>\n"
-    )
-
-
-def section(title: str, note: str, content: str, kind: str = "half") -> str:
-    return f'\n<section class="{kind}"><h2>{title}</h2><p>{note}</p>{content}</section>'
-
-
-def table(names: list[str], groups: list[list[Line]]) -> str:
-    head = "".join(f'<th scope="col">{escape(name)}</th>' for name in names)
-    bodies = ""
-    for lines in groups:
-        rows = (f'<tr><th scope="row">{escape(label)}<td>{"<td>".join(cells)}' for label, cells in lines)
-        bodies += f"<tbody>{''.join(rows)}</tbody>"
-    return f"<table><thead><tr><td>{head}</thead>{bodies}</table>"
+def _bars(summaries: list[Summary]) -> str:
+    """Not a picture, so that long names wrap."""
+    bars = {
+        f"{printable(summary.name)}: " * (len(summaries) > 1) + printable(name): told_endings(
+            summary.tenants[name]
+        )
+        for name in busiest_tenants(summaries[0], max(1, MOST_BARS // len(summaries)))
+        for summary in summaries
+    }
+    seen = {ending for counts in bars.values() for ending in counts}
+    colours = {ending: colour for ending, colour in _ENDING_COLOURS.items() if ending in seen}
+    colours.update(zip(sorted(seen - set(colours)), cycle(_OTHER_COLOURS)))
+    key = "".join(f'<span><i style="background:{c}"></i>{escape(name)}</span>' for name, c in colours.items())
+    lines = ""
+    for label, counts in bars.items():
+        parts = "".join(
+            f'<i title="{escape(name)}" style="flex:{counts[name]};background:{colour}"></i>'
+            for name, colour in colours.items()
+            if name in counts
+        )
+        lines += f'<span>{escape(label)}</span><span class="bar">{parts}</span>'
+    return f'<p class="key">{key}</p><div class="bars">{lines}</div>'

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from tidegate.config.serve import ServeConfig
 from tidegate.core.types.outcomes import Outcome
-from tidegate.sim.results import Result
+from tidegate.sim.results import Result, has_target
 
-IN_TIME, LATE = "in_time", "late"
+IN_TIME, LATE, COMPLETED = "in_time", "late", "completed"
 
 
 class Spread(Struct):
@@ -25,6 +26,8 @@ class TenantSummary(Struct):
     in_time: float
     good_tokens_s: float
     endings: dict[str, int]
+    with_target: int
+    completed_without_target: int
 
 
 class Summary(Struct, kw_only=True):
@@ -36,6 +39,12 @@ class Summary(Struct, kw_only=True):
     offered_tokens_s: float
     good_requests_s: float
     good_tokens_s: float
+    with_target: int
+    without_target: int
+    completed_without_target: int  # `endings` and the good figures count these with those in time
+    # The next six are of the judged requests: those with a target, or all if none has one.
+    judged_offered_tokens_s: float
+    judged_tokens_s: float
     in_time: float
     refused: float
     late_or_lost: float
@@ -50,13 +59,22 @@ class Summary(Struct, kw_only=True):
 
 class Run(NamedTuple):
     summary: Summary
-    results: list[Result]
+    results: list[Result]  # that its figures cover
+    judged: list[Result]  # among those
+    warm_up_s: float
 
 
 def ending(result: Result) -> str:
     if result.outcome is Outcome.COMPLETED:
         return IN_TIME if result.in_time else LATE
     return f"{result.outcome}:{result.reason}" if result.reason else result.outcome.value
+
+
+def told_endings(summary: Summary | TenantSummary) -> dict[str, int]:
+    """For a reader, to whom work without a target is only completed."""
+    untargeted = summary.completed_without_target
+    counts = summary.endings | {IN_TIME: summary.endings.get(IN_TIME, 0) - untargeted, COMPLETED: untargeted}
+    return {name: count for name, count in counts.items() if count}
 
 
 def good_tokens(result: Result) -> int:
@@ -67,42 +85,64 @@ def offered_tokens(result: Result) -> int:
     return result.row.prompt_tokens + result.row.output_tokens
 
 
-def summarize(name: str, results: list[Result], warm_up_s: float = 0.0) -> Summary:
+def summarize(name: str, results: list[Result], config: ServeConfig, warm_up_s: float = 0.0) -> Run:
     scored = [result for result in results if result.row.arrival_s >= warm_up_s]
+    targeted, untargeted = _by_target(scored, config)
+    judged = targeted or untargeted
     arriving_s = max(result.row.arrival_s for result in scored) - warm_up_s
-    seconds = max(arriving_s, _serving_s(scored, warm_up_s)) or 1.0
+    seconds, judged_s = (max(arriving_s, _serving_s(each, warm_up_s)) or 1.0 for each in (scored, judged))
     completed = [result for result in scored if result.outcome is Outcome.COMPLETED]
-    refused = [result for result in scored if result.outcome is Outcome.REFUSED]
-    good = sum(result.in_time for result in scored)
-    by_length = sorted(scored, key=lambda result: (result.row.prompt_tokens, result.row.arrival_s))
+    refused = sum(result.outcome is Outcome.REFUSED for result in judged)
+    by_length = sorted(judged, key=lambda result: (result.row.prompt_tokens, result.row.arrival_s))
     by_tenant = defaultdict(list)
     for result in scored:
         by_tenant[result.row.tenant].append(result)
-    return Summary(
+    summary = Summary(
         name=name,
         requests=len(results),
         seconds=round(seconds, 3),
         last_end_s=round(max(result.row.arrival_s + result.end_s for result in results), 3),
         offered_requests_s=_ratio(len(scored), arriving_s or seconds),
         offered_tokens_s=_ratio(sum(map(offered_tokens, scored)), arriving_s or seconds),
-        good_requests_s=_ratio(good, seconds),
+        good_requests_s=_ratio(_count_good(scored), seconds),
         good_tokens_s=_ratio(sum(map(good_tokens, scored)), seconds),
-        in_time=_share_in_time(scored),
-        refused=_ratio(len(refused), len(scored)),
-        late_or_lost=_ratio(len(scored) - good - len(refused), len(scored)),
-        longest_tenth_in_time=_share_in_time(by_length[-len(scored) // 10 :]),
+        with_target=len(targeted),
+        without_target=len(untargeted),
+        completed_without_target=_count_good(untargeted),
+        judged_offered_tokens_s=_ratio(sum(map(offered_tokens, judged)), arriving_s or judged_s),
+        judged_tokens_s=_ratio(sum(map(good_tokens, judged)), judged_s),
+        in_time=_share_good(judged),
+        refused=_ratio(refused, len(judged)),
+        late_or_lost=_ratio(len(judged) - _count_good(judged) - refused, len(judged)),
+        longest_tenth_in_time=_share_good(by_length[-len(judged) // 10 :]),
         cached=cached_share(completed),
         ttft_ms=spread_ms([result.first_token_s for result in scored]),
         tpot_ms=spread_ms([result.tpot_s for result in completed]),
-        refusal_ms=spread_ms([result.end_s for result in refused]),
+        refusal_ms=spread_ms([result.end_s for result in scored if result.outcome is Outcome.REFUSED]),
         endings=count_endings(scored),
-        tenants={
-            tenant: TenantSummary(
-                len(own), _share_in_time(own), _ratio(sum(map(good_tokens, own)), seconds), count_endings(own)
-            )
-            for tenant, own in sorted(by_tenant.items())
-        },
+        tenants={tenant: _of_tenant(own, config, seconds) for tenant, own in sorted(by_tenant.items())},
     )
+    return Run(summary, scored, judged, warm_up_s)
+
+
+def _of_tenant(results: list[Result], config: ServeConfig, seconds: float) -> TenantSummary:
+    targeted, untargeted = _by_target(results, config)
+    return TenantSummary(
+        requests=len(results),
+        in_time=_share_good(targeted or untargeted),
+        good_tokens_s=_ratio(sum(map(good_tokens, results)), seconds),
+        endings=count_endings(results),
+        with_target=len(targeted),
+        completed_without_target=_count_good(untargeted),
+    )
+
+
+def _by_target(results: list[Result], config: ServeConfig) -> tuple[list[Result], list[Result]]:
+    """Those with one, and those without."""
+    groups: dict[bool, list[Result]] = {True: [], False: []}
+    for result in results:
+        groups[has_target(result.row, config)].append(result)
+    return groups[True], groups[False]
 
 
 def _serving_s(results: list[Result], from_s: float) -> float:
@@ -121,8 +161,12 @@ def _ratio(part: float, whole: float) -> float:
     return round(part / whole, 4)
 
 
-def _share_in_time(results: list[Result]) -> float:
-    return _ratio(sum(result.in_time for result in results), len(results))
+def _count_good(results: list[Result]) -> int:
+    return sum(result.in_time for result in results)
+
+
+def _share_good(results: list[Result]) -> float:
+    return _ratio(_count_good(results), len(results))
 
 
 def cached_share(results: list[Result]) -> float | None:

@@ -10,11 +10,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tidegate.sim.reports.summary import Spread, Summary
+from tidegate.sim.reports.preface import Preface
+from tidegate.sim.reports.summary import Spread, Summary, TenantSummary, told_endings
 
 MOST_TENANTS = 12
 LONGEST_NAME = 60
 QUIET_S = 5.0  # between two lines of progress, where there is no terminal to draw a bar on
+TOKENS_NOTE = "Tokens are those of prompts and answers together."
 Line = tuple[str, list[str]]
 
 
@@ -24,29 +26,55 @@ def sections(summaries: list[Summary]) -> list[list[Line]]:
     def line(label: str, cell: Callable[[Summary], str]) -> Line:
         return label, [cell(summary) for summary in summaries]
 
-    endings = sorted({name for summary in summaries for name in summary.endings})
+    endings = [told_endings(summary) for summary in summaries]
     tenants = busiest_tenants(summaries[0], MOST_TENANTS)
     groups = [
-        [
-            line("Good tokens/s", lambda s: f"{s.good_tokens_s:,.0f}"),
-            line("Good requests/s", lambda s: f"{s.good_requests_s:,.2f}"),
-            line("In time", lambda s: f"{s.in_time:.1%}"),
-            line("Refused", lambda s: f"{s.refused:.1%}"),
-            line("Late or lost", lambda s: f"{s.late_or_lost:.1%}"),
-        ],
+        [line(label, cell) for label, cell in _leading_cells(summaries).items()],
         [
             line("TTFT ms, p50 / p99", lambda s: spread_cell(s.ttft_ms)),
             line("TPOT ms, p50 / p99", lambda s: spread_cell(s.tpot_ms)),
             line("Refusal ms, p50 / p99", lambda s: spread_cell(s.refusal_ms)),
             line("Prompt tokens cached", lambda s: percent(s.cached)),
         ],
-        [
-            (f"In time: {name}", [f"{s.tenants[name].in_time:.1%}" for s in summaries])
-            for name in (tenants if len(tenants) > 1 else ())
-        ],
-        [(name, [f"{s.endings.get(name, 0):,}" for s in summaries]) for name in endings],
+        [_tenant_line(name, [s.tenants[name] for s in summaries]) for name in tenants if len(tenants) > 1],
+        [(name, [f"{own.get(name, 0):,}" for own in endings]) for name in sorted(set().union(*endings))],
     ]
     return [group for group in groups if group]
+
+
+def _leading_cells(summaries: list[Summary]) -> dict[str, Callable[[Summary], str]]:
+    """Only a request with a target is called good or in time."""
+    if not any(summary.with_target for summary in summaries):
+        return {
+            "Completed tokens/s": lambda s: f"{s.good_tokens_s:,.0f}",
+            "Completed requests/s": lambda s: f"{s.good_requests_s:,.2f}",
+            "Completed": lambda s: percent(s.in_time),
+            "Refused": lambda s: percent(s.refused),
+            "Lost": lambda s: percent(s.late_or_lost),
+        }
+    if not any(summary.without_target for summary in summaries):
+        return {
+            "Good tokens/s": lambda s: f"{s.good_tokens_s:,.0f}",
+            "Good requests/s": lambda s: f"{s.good_requests_s:,.2f}",
+            "In time": lambda s: percent(s.in_time),
+            "Refused": lambda s: percent(s.refused),
+            "Late or lost": lambda s: percent(s.late_or_lost),
+        }
+    return {
+        "With a target: good tokens/s": lambda s: f"{s.judged_tokens_s:,.0f}" if s.with_target else "-",
+        "With a target: in time": lambda s: percent(s.in_time if s.with_target else None),
+        "With a target: refused": lambda s: percent(s.refused if s.with_target else None),
+        "With a target: late or lost": lambda s: percent(s.late_or_lost if s.with_target else None),
+        "Without a target: completed": lambda s: percent(
+            s.completed_without_target / s.without_target if s.without_target else None
+        ),
+    }
+
+
+def _tenant_line(name: str, runs: list[TenantSummary]) -> Line:
+    if not any(run.with_target for run in runs):
+        return f"Completed: {name}", [percent(run.in_time) for run in runs]
+    return f"In time: {name}", [percent(run.in_time if run.with_target else None) for run in runs]
 
 
 def busiest_tenants(summary: Summary, most: int) -> list[str]:
@@ -59,15 +87,23 @@ def printable(name: str) -> str:
 
 
 def offered(summary: Summary) -> str:
+    covered = summary.with_target + summary.without_target
+    left_out = f" A warm-up of {summary.requests - covered:,} more is left out." * (
+        covered < summary.requests
+    )
     return (
-        f"{summary.requests:,} requests, {summary.offered_requests_s:,.2f} a second "
-        f"({summary.offered_tokens_s:,.0f} tokens a second)"
+        f"{covered:,} requests, {summary.offered_requests_s:,.2f} a second, "
+        f"with {summary.offered_tokens_s:,.0f} prompt and answer tokens a second.{left_out}"
     )
 
 
-def print_table(summaries: list[Summary], setting: str) -> None:
-    names = [summary.name for summary in summaries]
-    print_sections(f"{setting}\n{offered(summaries[0])}.", names, sections(summaries))
+def heading_of(preface: Preface) -> str:
+    result = f"{preface.result}\n{preface.detail}".strip()
+    return f"{result}\n\n{preface.traffic}\n{preface.setting}"
+
+
+def print_table(summaries: list[Summary], heading: str) -> None:
+    print_sections(heading, [summary.name for summary in summaries], sections(summaries))
 
 
 def print_sections(heading: str, names: list[str], groups: list[list[Line]]) -> None:
@@ -82,7 +118,8 @@ def print_sections(heading: str, names: list[str], groups: list[list[Line]]) -> 
             table.add_row(Text(printable(label)), *cells)
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else 200
-    console.print(Text(heading), "", table, sep="\n")
+    console.print(Text(heading), soft_wrap=True)
+    console.print("", table, sep="\n")
 
 
 @contextmanager

@@ -1,0 +1,95 @@
+"""Which targets to set, where none is: from the profiles and from a run, and then tried in another."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from msgspec import Struct, structs
+
+from tidegate.core.diagnosis.feasible import FEASIBLE_SHARE, FeasibleTargets, Pace, feasible_targets
+from tidegate.core.types.outcomes import Outcome
+from tidegate.core.types.targets import GRACE_TOKENS
+from tidegate.sim.profile import Profile, with_engine_flags
+from tidegate.sim.results import Result, row_terms
+from tidegate.sim.scenario import Scenario
+from tidegate.sim.traces.rows import Row
+
+MOST_TRIALS = 3
+LOOSER = 1.3  # which rounds up to the next figure that a person would type
+BACKLOG_SHARE = 0.1  # of a run's length. Longer waits are a backlog, which a longer run would make longer.
+UNKNOWN = Pace(None, None)
+
+
+class TriedTargets(Struct):
+    targets: FeasibleTargets
+    in_time: float  # with them, on the same fleet
+
+    @property
+    def advice(self) -> str:
+        tried = f"{self.targets.advice} Simulated with them, this fleet meets them for {self.in_time:.1%}"
+        if self.in_time >= FEASIBLE_SHARE:
+            return f"{tried} of this traffic."
+        return f"{tried} of this traffic, so it is too small: `tidegate plan` with them finds the engines."
+
+
+def try_targets(
+    scenario: Scenario, results: list[Result], seconds: float, share_in_time: Callable[[Scenario], float]
+) -> TriedTargets | None:
+    """`results` are of a run without targets. A fleet that kept up in it gets targets that it meets."""
+    own = [r for r in results if r.outcome is not Outcome.INVALID and not _is_batch(r.row, scenario)]
+    done = [result for result in own if result.outcome is Outcome.COMPLETED]
+    if not done:
+        return None
+    alone = [_alone(scenario, result.row, result.cached_tokens or 0) for result in done]
+    idle, loaded = _covering(alone), _covering(map(_as_served, done, alone))
+    wait_s = (loaded.first_token_s or 0) - (idle.first_token_s or 0)
+    turned_away = sum(result.outcome is Outcome.REFUSED for result in own) / len(own)
+    kept_up = turned_away <= 1 - FEASIBLE_SHARE and wait_s <= max(BACKLOG_SHARE * seconds, idle[0] or 0)
+    if not kept_up:
+        loaded = loaded._replace(first_token_s=None)
+    trials = []
+    for _ in range(MOST_TRIALS if kept_up else 1):
+        if (targets := feasible_targets(idle, loaded)) is None:
+            return None
+        config = structs.replace(
+            scenario.config, ttft_slo_ms=targets.ttft_slo_ms, tpot_slo_ms=targets.tpot_slo_ms
+        )
+        trials.append(TriedTargets(targets, share_in_time(replace(scenario, config=config))))
+        if trials[-1].in_time >= FEASIBLE_SHARE:
+            break
+        loaded = Pace(*(ms and ms / 1000 * LOOSER for ms in (targets.ttft_slo_ms, targets.tpot_slo_ms)))
+    return max(trials, key=lambda trial: trial.in_time)
+
+
+def idle_targets(scenario: Scenario, rows: Iterable[Row]) -> FeasibleTargets | None:
+    """Those that enough engines meet, even with nothing cached."""
+    alone = [_alone(scenario, row, 0) for row in rows if not _is_batch(row, scenario)]
+    return feasible_targets(_covering(alone), UNKNOWN)
+
+
+def _is_batch(row: Row, scenario: Scenario) -> bool:
+    return row_terms(row, scenario.config).batch
+
+
+def _alone(scenario: Scenario, row: Row, cached_tokens: int) -> Pace:
+    """On the slowest kind of engine, since any may get the request."""
+
+    def first_token_s(profile: Profile) -> float:
+        profile = with_engine_flags(profile, scenario.config)
+        prompt_tokens = min(row.prompt_tokens, profile.longest_tokens)
+        return profile.lone_first_token_s(prompt_tokens, min(cached_tokens, prompt_tokens - 1))
+
+    held_tokens = row.prompt_tokens + row.tokens_per_sequence / 2
+    gap_s = max(profile.lone_step_s(held_tokens) for profile in scenario.profiles)
+    return Pace(max(map(first_token_s, scenario.profiles)), gap_s)
+
+
+def _as_served(result: Result, alone: Pace) -> Pace:
+    """An answer that does not stream hides its first token, which is taken to come as on an idle engine."""
+    first_token_s = result.first_token_s or min(result.end_s, result.started_s + (alone.first_token_s or 0))
+    gaps = max(result.output_tokens / result.row.sequences - 1, GRACE_TOKENS)
+    return Pace(first_token_s, (result.end_s - first_token_s) / gaps)
+
+
+def _covering(paces: Iterable[Pace]) -> Pace:
+    columns = [sorted(times_s) for times_s in zip(*paces, strict=True)]
+    return Pace(*(times_s[int(len(times_s) * FEASIBLE_SHARE)] for times_s in columns)) if columns else UNKNOWN

@@ -1,0 +1,114 @@
+"""A run's result in words. Only what has a target is called in time or late."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tidegate.sim.reports.crowd_summary import CrowdSummary
+from tidegate.sim.reports.summary import Summary
+from tidegate.sim.reports.terminal import printable
+
+LEVEL = 1.005  # nearer than this, two runs are called the same
+MANY_TIMES = 2.0
+NOTABLE_GAP = 0.1  # between two shares in time
+
+
+class Verdict(NamedTuple):
+    sentence: str
+    detail: str = ""
+
+
+def judge(summaries: Sequence[Summary], best_cap: str | None = None) -> Verdict:
+    """The first is ours. Beside the best cap, which is named, other caps would only flatter it."""
+    ours, *others = summaries
+    others.sort(key=lambda other: other.name != best_cap)
+    rivals = {
+        f"the best fixed cap ({other.name})" if other.name == best_cap else _called(other.name): other
+        for other in others
+        if other.name == best_cap or not (best_cap and other.name.startswith("cap="))
+    }
+    if not ours.with_target:
+        against = "".join(f" With {name}, {_unjudged(other)}." for name, other in rivals.items())
+        return Verdict(f"No target is set, so no answer is judged: {_unjudged(ours)}.", against.strip())
+    rivals = {name: other for name, other in rivals.items() if other.with_target}
+    against = " and ".join(f"{other.in_time:.1%} with {_called(other.name)}" for other in rivals.values())
+    share = share_in_time(ours) + (f", against {against}." if rivals else ".")
+    if not rivals:
+        return Verdict(share, describe_untargeted(ours))
+    theirs = {name: other.judged_tokens_s for name, other in rivals.items()}
+    sentence = _compared(ours.judged_tokens_s, theirs, "tokens in time")
+    details = (share, _widest_gap(ours, next(iter(rivals.values()))), describe_untargeted(ours))
+    return Verdict(sentence, " ".join(filter(None, details)))
+
+
+def judge_crowd(summaries: Sequence[CrowdSummary]) -> Verdict:
+    ours, *others = summaries
+    own = f"The agents get {ours.turns_min:,.1f} turns a minute"
+    if ours.with_target and ours.in_time is not None:
+        own += f", and {ours.in_time:.1%} of those with a target are in time."
+    else:
+        own += "." if ours.with_target else ", and no target is set to judge them by."
+    if not others:
+        return Verdict(own)
+    what = "turns in time" if ours.with_target else "turns"
+    theirs = {_called(other.name): other.judged_turns_min for other in others}
+    return Verdict(_compared(ours.judged_turns_min, theirs, what), own)
+
+
+def share_in_time(summary: Summary) -> str:
+    whose = (
+        f"the {summary.with_target:,} requests with a target" if summary.without_target else "the requests"
+    )
+    return f"{summary.in_time:.1%} of {whose} are in time"
+
+
+def describe_untargeted(summary: Summary) -> str:
+    if not summary.without_target:
+        return ""
+    share = summary.completed_without_target / summary.without_target
+    return f"Of the {summary.without_target:,} without a target, {share:.1%} complete."
+
+
+def _widest_gap(ours: Summary, theirs: Summary) -> str:
+    """Two runs that serve as much may serve different tenants. It is told whichever way it falls."""
+    pairs = {tenant: (own, theirs.tenants[tenant]) for tenant, own in ours.tenants.items() if own.with_target}
+    gaps = {tenant: abs(own.in_time - other.in_time) for tenant, (own, other) in pairs.items()}
+    tenant = max(gaps, key=lambda each: gaps[each])
+    if len(pairs) < 2 or gaps[tenant] < NOTABLE_GAP:
+        return ""
+    own, other = pairs[tenant]
+    shares = f"{own.in_time:.1%}, against {other.in_time:.1%} with {_called(theirs.name)}"
+    return f"The tenant {printable(tenant)} differs most: {shares}."
+
+
+def _called(name: str) -> str:
+    return {"no-limit": "no limit", "sticky": "a sticky router"}.get(name, name)
+
+
+def _unjudged(summary: Summary) -> str:
+    text = f"{summary.in_time:.1%} of the requests complete"
+    if summary.ttft_ms is None:
+        return text
+    return f"{text}, and the slowest 1% of first tokens take {summary.ttft_ms.p99 / 1000:,.2f} s or more"
+
+
+def _compared(ours: float, theirs: dict[str, float], what: str) -> str:
+    if not any((ours, *theirs.values())):
+        return f"No run serves any {what}."
+    clauses = [
+        f"{_amount(ours, other, '' if index else f' {what}')} {name}"
+        for index, (name, other) in enumerate(theirs.items())
+    ]
+    winner = max(theirs, key=lambda name: theirs[name])
+    loss = f", so {winner} wins here" if theirs[winner] > ours * LEVEL else ""
+    return f"Tidegate serves {', and '.join(clauses)}{loss}."
+
+
+def _amount(ours: float, theirs: float, what: str) -> str:
+    if ours <= theirs * LEVEL and theirs <= ours * LEVEL:
+        return f"as many{what} as"
+    if not theirs:
+        return f"some{what} against none with"
+    ratio = ours / theirs
+    if ratio >= MANY_TIMES:
+        return f"{ratio:,.1f} times as many{what} as"
+    return f"{abs(ratio - 1):.0%} {'more' if ratio > 1 else 'fewer'}{what} than"
