@@ -1,5 +1,6 @@
 """The OpenAI API of one engine, on a tiny model whose tokens are bytes."""
 
+import asyncio
 import math
 from collections import Counter
 from dataclasses import replace
@@ -157,7 +158,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"messages": HELLO, "max_tokens": CONTEXT, "stream": True}, 400, "context length"),
         (CHAT, {"messages": HELLO, "logit_bias": {"257": 1}}, 400, "logit_bias"),
         (CHAT, {"messages": HELLO, "top_logprobs": 2}, 400, "top_logprobs"),
-        (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        (CHAT, {"messages": HELLO, "response_format": {"type": "yaml"}}, 400, "response_format"),
         (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
         (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template"),
         (TEXT, {"prompt": "x" * CONTEXT}, 400, "context length"),
@@ -166,6 +167,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (TEXT, {"prompt": ""}, 400, "empty"),
         (TEXT, {"prompt": ["fine", {}]}, 400, "prompt"),
         (TEXT, {"prompt": [1, 257]}, 400, "prompt"),
+        (TEXT, {"prompt": "x", "tool_choice": "required"}, 400, "/v1/chat/completions"),
         (TEXT, {"prompt": "x", "echo": True}, 400, "echo"),
         ("/tokenize", {}, 400, "prompt"),
         ("/v1/embeddings", {}, 404, "/v1/embeddings"),
@@ -177,6 +179,18 @@ async def test_bad_input_is_named_and_holds_nothing(served, path, body, status, 
     assert (response.status, error["code"]) == (status, status)
     assert named in error["message"]
     await served.until_load(running=0, waiting=0, pending_prefill_tokens=0)
+
+
+async def test_a_drain_admits_during_its_delay_and_ends_with_the_last_answer_or_its_limit(served):
+    delayed = asyncio.create_task(served.engine.drain(delay_s=3600, limit_s=0))
+    stream = await served.chat(max_tokens=None, stream=True)
+    assert (await served.get("/health"))["error"]["reason"] == "draining"
+    delayed.cancel()
+    await served.engine.drain(delay_s=0, limit_s=0)
+    assert (await served.get("/load"))["running"] == 1
+    await served.engine.drain(delay_s=0, limit_s=3600)
+    assert (await served.get("/load"))["running"] == 0
+    assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
 
 
 async def test_a_dead_loop_fails_every_request_and_the_health_check(served):

@@ -118,7 +118,7 @@ async def until_metric(http, line):
             await asyncio.sleep(0.01)
 
 
-async def test_a_flood_gets_only_answers_and_refusals_and_a_signal_ends_streams_explicitly(tiny_folder):
+async def test_a_flood_gets_only_answers_and_refusals_and_a_signal_drains(tiny_folder):
     flags = ["--port", "0", "--no-enable-prefix-caching", "--max-waiting-queue-length", "1"]
     with started([*ALONE, str(tiny_folder), *flags]) as engine:
         base_url = re.search(r"curl (http://[^/]+)", engine.stdout.readline())[1]
@@ -146,8 +146,20 @@ async def test_a_flood_gets_only_answers_and_refusals_and_a_signal_ends_streams_
             leaving.cancel()
             await until_metric(http, 'tidegate_requests_finished_total{finish_reason="abort"} 1')
 
-            async with http.post("/v1/chat/completions", json=endless | {"stream": True}) as reply:
-                engine.send_signal(signal.SIGTERM)
-                *_, error, done = (await reply.text()).strip().split("\n\n")
+            reply = await http.post("/v1/chat/completions", json=endless | {"stream": True})
+            in_the_way = await http.post("/v1/chat/completions", json=endless | {"stream": True, "n": 15})
+            short = endless | {"max_tokens": 50}
+            waiter = asyncio.ensure_future(http.post("/v1/chat/completions", json=short))
+            await until_metric(http, "tidegate_requests_waiting 1")
+            engine.send_signal(signal.SIGTERM)
+            async with asyncio.timeout(30):
+                while (await http.get("/health")).status != 503:
+                    await asyncio.sleep(0.01)
+            late = await http.post("/v1/chat/completions", json=short)
+            assert (late.status, (await late.json())["error"]["reason"]) == (503, "draining")
+            in_the_way.close()
+            assert (await (await waiter).json())["usage"]["completion_tokens"] == 50
+            engine.send_signal(signal.SIGTERM)
+            *_, error, done = (await reply.text()).strip().split("\n\n")
             assert (reply.status, "shutting down" in error, done) == (200, True, "data: [DONE]")
         assert engine.wait(60) == 0

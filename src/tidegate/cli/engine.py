@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from tidegate.cli.model import add_model_argument, require_engine_packages
+from tidegate.cli.model import add_model_argument, require_runnable
 from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
 from tidegate.config.options import EngineConfig
@@ -18,7 +18,7 @@ def run(flags: Namespace) -> int:
     config = load(EngineConfig, flags)
     if config.model is None:
         raise ConfigError("Give a MODEL: a Hugging Face name or a folder.")
-    require_engine_packages()
+    require_runnable(config.model)
     from tidegate.engine import server
 
     server.run(config)

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from tidegate.cli.model import add_model_argument, require_engine_packages
+from tidegate.cli.model import add_model_argument, require_runnable
 from tidegate.config.checks import require_engines
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
@@ -21,7 +21,7 @@ def run(flags: Namespace) -> int:
         config = load(ServeConfig, flags)
         require_engines(config)
         if config.model is not None:
-            require_engine_packages()
+            require_runnable(config.model)
         return config
 
     return serve(load_config)

@@ -17,6 +17,12 @@ class ServerOptions(Struct, kw_only=True, forbid_unknown_fields=True):
         SchedulingPolicy, Meta(description="`priority` serves lower values first; `fcfs` ignores them.")
     ] = "priority"
     max_body_bytes: Annotated[int, Meta(ge=1, description="Largest request body.")] = 64 * 2**20
+    shutdown_delay_secs: Annotated[
+        float, Meta(ge=0, description="Time to go on accepting after SIGTERM.")
+    ] = 0.0
+    shutdown_drain_secs: Annotated[
+        float, Meta(ge=0, description="Time to finish accepted requests after that.")
+    ] = 30.0
 
 
 class ModelOptions(ServerOptions, kw_only=True):
@@ -45,6 +51,16 @@ class ModelOptions(ServerOptions, kw_only=True):
     ] = None
     enable_prefix_caching: Annotated[bool, Meta(description="Reuse the KV blocks of shared prefixes.")] = True
     lora_modules: Annotated[list[str], Meta(description="LoRA adapters in PEFT's format, as NAME=PATH.")] = []
+    tool_call_parser: Annotated[
+        Literal["hermes", "llama3_json", "mistral"] | None,
+        Meta(description="The format of the model's tool calls; found from its template if unset."),
+    ] = None
+    enable_auto_tool_choice: Annotated[
+        bool, Meta(description="Let the model decide to call a tool. If false, `auto` means `none`.")
+    ] = True
+    reasoning_parser: Annotated[
+        Literal["qwen3"] | None, Meta(description="Give what stands in `<think>` apart from the answer.")
+    ] = None
 
 
 class EngineConfig(ModelOptions, kw_only=True):

@@ -160,8 +160,6 @@ class ServeConfig(ModelOptions, kw_only=True):
     ] = 120.0
 
     # Operations.
-    shutdown_delay_secs: Annotated[Seconds, doc("Time to go on accepting after SIGTERM.")] = 0.0
-    shutdown_drain_secs: Annotated[Seconds, doc("Time to finish accepted requests after that.")] = 30.0
     access_log: Annotated[bool, doc("Write one JSON line a request to standard output.")] = True
     request_log: Annotated[str | None, doc("Append a trace of requests, without text, to this file.")] = None
     shared_state: Annotated[str | None, doc("URL of a Valkey or Redis that replicas share.")] = None

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from tidegate.engine.constraint import Constraint
 from tidegate.engine.generation import Choice, Generation, Prompt, extend_block_hashes
 from tidegate.engine.loaded import LoadedModel
 from tidegate.engine.scheduler import Chunk, Scheduler, Step
@@ -31,12 +32,15 @@ class Engine:
         self.scheduler = Scheduler(model.scheduler_config)
         self.stats = Stats(self.scheduler, model.adapters)
         self.failure: ApiError | None = None
-        """Set once the loop has ended: the answer to every request from then on."""
+        """Set once it drains or the loop has ended: the answer to every request from then on."""
+        self.is_stopping = False
         self._model_thread = model_thread
         self._queue_timeout_s = queue_timeout_s
         self._generations: dict[Request, Generation] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._may_have_work = asyncio.Event()
+        self._is_idle = asyncio.Event()
+        self._is_idle.set()
 
     @contextmanager
     def admit(self, request: Request) -> Iterator[Generation]:
@@ -45,6 +49,7 @@ class Engine:
             raise self.failure.with_traceback(None)
         rejected = self.scheduler.submit(request)
         generation = self._generations[request] = Generation(request)
+        self._is_idle.clear()
         timeout = None
         try:
             for each in rejected:
@@ -61,12 +66,23 @@ class Engine:
             self.scheduler.abort(request)
             self.stats.finished[str(request.finish_reason)] += 1
             del self._generations[request]
+            if not self._generations:
+                self._is_idle.set()
             for sequence in request.sequences:
                 del self._choices[sequence]
             self._may_have_work.set()
 
-    def start(self, generation: Generation, prompts: list[Prompt], params: SamplingParams) -> None:
-        """Hand over the tokenized prompts. Each gets an equal part of the request's sequences."""
+    def start(
+        self,
+        generation: Generation,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        constraints: list[Constraint],
+    ) -> None:
+        """Hand over the tokenized prompts. Each gets an equal part of the request's sequences.
+
+        There is a constraint for each sequence, or none at all.
+        """
         if generation.error:
             raise generation.error
         request, block_size = generation.request, self.scheduler.config.block_size
@@ -77,9 +93,20 @@ class Engine:
             sequences = self.scheduler.add_prompt(request, len(token_ids), prompt.max_tokens, hashes, n)
             preceding = token_ids if prompt.continues_text else []
             for index, sequence in enumerate(sequences, start=number * n):
-                text = TextStream(self.model.tokenizer, preceding, params.stop)
-                self._choices[sequence] = Choice(generation, index, sequence, prompt, params, text)
+                text = TextStream(self.model.tokenizer, preceding, params.stop, params.with_markers)
+                constraint = constraints[index] if constraints else None
+                self._choices[sequence] = Choice(
+                    generation, index, sequence, prompt, params, text, constraint
+                )
         self._may_have_work.set()
+
+    async def drain(self, delay_s: float, limit_s: float) -> None:
+        """Fail the health check, admit for `delay_s` more, and give what was admitted `limit_s` to end."""
+        self.is_stopping = True
+        await asyncio.sleep(delay_s)
+        self.failure = self.failure or shutting_down()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._is_idle.wait(), limit_s)
 
     async def run(self) -> NoReturn:
         try:
@@ -89,7 +116,7 @@ class Engine:
                     await self._step()
                 self._may_have_work.clear()
         except asyncio.CancelledError:
-            self._fail_all(_unavailable("The engine is shutting down.", "draining"))
+            self._fail_all(shutting_down())
             raise
         except Exception as error:
             self._fail_all(ApiError(500, f"The engine failed: {error!r}"))
@@ -112,6 +139,10 @@ class Engine:
 
     def _advance(self, sequence: Sequence, sample: Sample) -> None:
         choice, config = self._choices[sequence], self.scheduler.config
+        if choice.state.constraint and (error := choice.state.constraint.error):
+            self.scheduler.abort(sequence.request)
+            choice.generation.fail(error)
+            return
         delta = choice.append(sample)
         self.stats.count_token(sequence)
         if delta.finish_reason:
@@ -136,6 +167,10 @@ class Engine:
         self.failure = error
         for generation in self._generations.values():
             generation.fail(error)
+
+
+def shutting_down() -> ApiError:
+    return _unavailable("The engine is shutting down.", "draining")
 
 
 def _unavailable(cause: str, reason: str) -> ApiError:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from tidegate.engine.constraint import Constraint
 from tidegate.engine.sequence import FinishReason, Request, Sequence
 from tidegate.engine.tokenizer import TextStream
 from tidegate.engine.work import Sample, SamplingParams, SamplingState, Span
@@ -69,13 +70,14 @@ class Choice:
         prompt: Prompt,
         params: SamplingParams,
         text: TextStream,
+        constraint: Constraint | None,
     ) -> None:
         self.generation = generation
         self._index = index
         self._sequence = sequence
         self._text = text
         seed = None if params.seed is None else f"{params.seed}/{sequence.siblings.index(sequence)}"
-        self.state = SamplingState(params, prompt.token_ids.copy(), Random(seed))
+        self.state = SamplingState(params, prompt.token_ids.copy(), Random(seed), constraint=constraint)
 
     def span(self, start: int, stop: int) -> Span:
         sequence = self._sequence

@@ -1,7 +1,8 @@
-"""The engine as a process: load the model, listen, and stop when told to or when the loop dies."""
+"""The engine as a process: load the model, listen, drain when told to, and stop when the loop dies."""
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -19,6 +20,8 @@ from tidegate.engine.engine import Engine
 from tidegate.engine.errors import StartupError
 from tidegate.engine.loaded import LoadedModel
 from tidegate.wire.ready import ready_line
+
+logger = logging.getLogger(__name__)
 
 EXIT_CANNOT_START = 2
 _BACKLOG = 4096
@@ -76,8 +79,13 @@ async def _serve(
     await runner.setup()
     stepping = asyncio.create_task(engine.run())
     logging_stats = asyncio.create_task(engine.stats.log_while_busy())
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, stepping.cancel)
+    stop = asyncio.Event()
+    draining = asyncio.create_task(_drain(engine, config, stop))
+    draining.add_done_callback(lambda _: stepping.cancel())
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):  # a second one skips the waiting
+        asyncio.get_running_loop().add_signal_handler(
+            stop_signal, lambda: draining.cancel() if stop.is_set() else stop.set()
+        )
     site = web.SockSite(runner, listener, backlog=_BACKLOG)
     await site.start()
     if announce:
@@ -88,3 +96,10 @@ async def _serve(
     finally:
         logging_stats.cancel()
         await runner.cleanup()
+
+
+async def _drain(engine: Engine, config: EngineConfig, stop: asyncio.Event) -> None:
+    await stop.wait()
+    slots = engine.scheduler.slots
+    logger.info("Shutting down: finishing %d sequences.", slots.running + slots.waiting)
+    await engine.drain(config.shutdown_delay_secs, config.shutdown_drain_secs)

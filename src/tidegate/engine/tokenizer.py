@@ -1,9 +1,11 @@
 """Text to tokens, and tokens back to a stream of text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from tidegate.engine.chat.formats import MARKERS
 from tidegate.wire.errors import ApiError
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -26,6 +28,8 @@ class Tokenizer:
         self._is_byte_level = type(self._backend.decoder).__name__ == "ByteLevel"
         self._max_model_len = max_model_len
         self._max_characters = max_model_len * max(map(len, self._backend.get_vocab()))
+        added = self._backend.get_added_tokens_decoder().items()
+        self._silent_ids = {at for at, token in added if token.special and token.content not in MARKERS}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self._check_size(len(text), self._max_characters, "characters")
@@ -45,8 +49,16 @@ class Tokenizer:
                 400, f"The model's chat template refused the messages: {error}", "messages"
             ) from error
 
-    def decode(self, token_ids: list[int]) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=True))
+    def decode(self, token_ids: list[int], with_markers: bool = False) -> str:
+        """Special tokens give no text, except if asked for those that mark calls and reasoning."""
+        spoken = [token_id for token_id in token_ids if token_id not in self._silent_ids]
+        return str(self._backend.decode(spoken, skip_special_tokens=not with_markers))
+
+    def ids_of(self, pieces: Iterable[str]) -> dict[str, int]:
+        return {piece: at for piece in pieces if (at := self._backend.token_to_id(piece)) is not None}
+
+    def as_json(self) -> str:
+        return str(self._backend.to_str())
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may be only a part of a character."""
@@ -67,8 +79,10 @@ class Tokenizer:
 class TextStream:
     """Owns the text of an answer that is held back: half a character, or what may become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, preceding: Sequence[int], stop: Sequence[str], with_markers: bool = False
+    ) -> None:
+        self._decode = partial(tokenizer.decode, with_markers=with_markers)
         self._stop = stop
         # A token's text depends on the tokens before it, so a few old ones are decoded with the new.
         self._read = list(preceding[-_CONTEXT_TOKENS:])
@@ -97,7 +111,7 @@ class TextStream:
         return self._held + self._unread_text()
 
     def _unread_text(self) -> str:
-        return self._tokenizer.decode(self._read + self._unread)[len(self._tokenizer.decode(self._read)) :]
+        return self._decode(self._read + self._unread)[len(self._decode(self._read)) :]
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
+from tidegate.engine.constraint import Constraint
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -22,16 +24,19 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
+    with_markers: bool = False
+    """Whether special tokens that mark calls and reasoning become text."""
 
 
 @dataclass(slots=True)
 class SamplingState:
-    """Owns one sequence's tokens and random generator. The loop changes it only between steps."""
+    """Owns one sequence's tokens, random generator and grammar. The loop changes it only between steps."""
 
     params: SamplingParams
     token_ids: list[int]
     random: Random
     output_counts: Counter[int] = field(default_factory=Counter)
+    constraint: Constraint | None = None
 
 
 class Span(NamedTuple):

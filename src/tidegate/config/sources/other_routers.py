@@ -23,6 +23,12 @@ VALUE_ADVICE = {
     "prefix_hash": "cache_aware",
     "kv_aware": "cache_aware",
     "passthrough": "round_robin",
+    # Parsers, as vLLM and SGLang name them.
+    "qwen": "hermes",
+    "qwen25": "hermes",
+    "llama3": "llama3_json",
+    "deepseek_r1": "qwen3",
+    "deepseek-r1": "qwen3",
 }
 
 _DISCOVERY = "Give a headless Service to --worker-dns, as http://NAME.NAMESPACE.svc:PORT."

@@ -1,11 +1,12 @@
 """Request bodies: what is accepted, and what is refused by name. A null stands for the default."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from tidegate.engine.chat.formats import TOOL_NAME
 from tidegate.wire.errors import ApiError
 
 Count = Annotated[int, Meta(ge=1)]
@@ -39,12 +40,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
     "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
@@ -62,11 +60,49 @@ class Part(Struct):
     text: str = ""
 
 
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=rf"^{TOOL_NAME}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class NamedTool(Tool):
+    """A `tool_choice`."""
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
 class Message(Struct):
     role: str
     content: str | list[Part] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class Body(Struct, kw_only=True):
@@ -76,6 +112,13 @@ class Body(Struct, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
+    tools: Annotated[list[Tool], Meta(max_length=1024)] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+
+    def offered_tools(self, may_call_unasked: bool) -> list[Tool]:
+        """A model that may call none is not told of them, or it would write calls as text."""
+        is_off = self.tool_choice == "none" or (self.tool_choice == "auto" and not may_call_unasked)
+        return [] if is_off else self.tools
 
 
 class GenerationBody(Body, kw_only=True):
@@ -98,12 +141,14 @@ class GenerationBody(Body, kw_only=True):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+    response_format: ResponseFormat | None = None
 
 
 class ChatCompletionBody(GenerationBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    parallel_tool_calls: bool = True
 
     @property
     def num_seqs(self) -> int:
@@ -119,6 +164,10 @@ class ChatCompletionBody(GenerationBody, kw_only=True):
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | Annotated[list[Any], Meta(min_length=1)]
     num_logprobs: NumLogprobs | None = msgspec.field(default=None, name="logprobs")
+
+    def __post_init__(self) -> None:
+        if self.tools or self.tool_choice not in ("auto", "none"):
+            raise ApiError(400, "`tools` and `tool_choice` need /v1/chat/completions.", "tools")
 
     @property
     def prompts(self) -> list[Any]:

@@ -3,7 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tidegate.engine.api.bodies import Body, ChatCompletionBody, CompletionBody, Message, TokenizeBody
+from tidegate.engine.api.bodies import (
+    Body,
+    ChatCompletionBody,
+    CompletionBody,
+    Function,
+    Message,
+    TokenizeBody,
+    ToolCall,
+)
+from tidegate.engine.chat.reader import json_object
 from tidegate.engine.generation import Prompt
 from tidegate.engine.loaded import LoadedModel
 from tidegate.engine.work import SamplingParams
@@ -19,9 +28,12 @@ _RESERVED_TEMPLATE_OPTIONS = {
 }
 
 
-def sampling_params(body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> SamplingParams:
+def sampling_params(
+    body: ChatCompletionBody | CompletionBody, model: LoadedModel, has_grammar: bool
+) -> SamplingParams:
     _check_token_ids(body.logit_bias, "logit_bias", model)
     _check_token_ids(body.stop_token_ids, "stop_token_ids", model)
+    ignores_eos = body.ignore_eos and not has_grammar  # nothing can follow the end of a grammar
     return SamplingParams(
         temperature=body.temperature,
         top_p=body.top_p,
@@ -34,7 +46,7 @@ def sampling_params(body: ChatCompletionBody | CompletionBody, model: LoadedMode
         num_logprobs=body.num_logprobs,
         seed=body.seed,
         stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
-        stop_token_ids=frozenset(body.stop_token_ids).union(() if body.ignore_eos else model.eos_token_ids),
+        stop_token_ids=frozenset(body.stop_token_ids).union(() if ignores_eos else model.eos_token_ids),
         min_tokens=body.min_tokens,
     )
 
@@ -66,20 +78,43 @@ def _encode_chat(body: Body, messages: list[Message], model: LoadedModel) -> lis
         "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
         "continue_final_message": body.continue_final_message,
     }
-    text = model.tokenizer.render_chat([_for_template(message) for message in messages], options)
+    tools = [_tool_for_template(tool.function) for tool in body.offered_tools(model.calls_tools_unasked)]
+    names = {call.id: call.function.name for message in messages for call in message.tool_calls or ()}
+    text = model.template.render([_for_template(message, names) for message in messages], tools, options)
     return model.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
 
 
-def _for_template(message: Message) -> dict[str, str]:
-    if message.tool_calls:
-        raise ApiError(400, "`tool_calls` in `messages` are not supported by this engine.", "messages")
+def _for_template(message: Message, names_by_call_id: dict[str | None, str]) -> dict[str, Any]:
     content = message.content or ""
     if isinstance(content, list):
         if other := next((part.type for part in content if part.type != "text"), None):
             raise ApiError(400, f"`messages` may hold only text, not {other[:40]!r}.", "messages")
         content = "\n".join(part.text for part in content)
     role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+    is_result = role == "tool"
+    # Templates ask whether a key is there, so an empty one is left out.
+    optional = {
+        "name": message.name or (is_result and names_by_call_id.get(message.tool_call_id)),
+        "tool_calls": [_call_for_template(call) for call in message.tool_calls or ()],
+        "tool_call_id": is_result and message.tool_call_id,
+        "reasoning_content": message.reasoning or message.reasoning_content,
+    }
+    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _call_for_template(call: ToolCall) -> dict[str, Any]:
+    """Templates want the arguments as an object. Those of a malformed call stay text."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str) and (parsed := json_object(arguments)) is not None:
+        arguments = parsed
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id or "", "type": "function", "function": function}
+
+
+def _tool_for_template(tool: Function) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _fit(token_ids: Any, body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> Prompt:

@@ -1,13 +1,16 @@
 """Answers in OpenAI's shapes, whole or as the events of a stream."""
 
 import time
+import uuid
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import msgspec
 
+from tidegate.engine.chat.formats import short_id
+from tidegate.engine.chat.reader import Kind, Layout, Piece, Reader
 from tidegate.engine.generation import Delta
-from tidegate.engine.sequence import Request
+from tidegate.engine.sequence import FinishReason, Request
 from tidegate.engine.tokenizer import Tokenizer
 from tidegate.engine.work import Sample
 
@@ -20,6 +23,11 @@ def event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
 
 
+def _reasoning(text: str) -> Json:
+    """Under both the names that clients look for."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
 class ReplyEncoder(ABC):
     """Turns one request's deltas into JSON. Owns those that it has not reported yet."""
 
@@ -27,45 +35,52 @@ class ReplyEncoder(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: Request, model: str, tokenizer: Tokenizer, with_logprobs: bool) -> None:
+    def __init__(
+        self, request: Request, model: str, tokenizer: Tokenizer, with_logprobs: bool, layout: Layout
+    ) -> None:
         self._request = request
         self._tokenizer = tokenizer
         self._with_logprobs = with_logprobs
+        self._layout = layout
         self._head = {"id": f"{self.id_prefix}-{request.id}", "created": int(time.time()), "model": model}
         self._unreported: list[list[Delta]] = [[] for _ in range(request.num_seqs)]
 
     def whole(self, deltas: list[Delta]) -> bytes:
         for delta in deltas:
             self._unreported[delta.choice].append(delta)
-        choices = [self._choice(index, streaming=False) for index in range(self._request.num_seqs)]
+        choices = []
+        for index, own in enumerate(self._unreported):
+            content = self._whole_content(index, "".join(delta.text for delta in own))
+            choices.append(self._choice(index, content, own[-1].finish_reason))
         return self._encode(self.whole_object, choices=choices, usage=self._usage())
 
     def events(self, deltas: list[Delta]) -> bytes:
         """A token whose text is held back is reported along with the next that has some."""
-        events = []
+        choices = []
         for delta in deltas:
             self._unreported[delta.choice].append(delta)
-            if delta.text or delta.finish_reason:
-                events.append(
-                    event(
-                        self._encode(self.chunk_object, choices=[self._choice(delta.choice, streaming=True)])
-                    )
-                )
-        return b"".join(events)
+            contents = self._stream_contents(delta) if delta.text or delta.finish_reason else []
+            for number, content in enumerate(contents, start=1):
+                reason = delta.finish_reason if number == len(contents) else None
+                choices.append(self._choice(delta.choice, content, reason))
+        return b"".join(event(self._encode(self.chunk_object, choices=[choice])) for choice in choices)
 
     def usage_event(self) -> bytes:
         return event(self._encode(self.chunk_object, choices=[], usage=self._usage()))
 
-    def _choice(self, index: int, streaming: bool) -> Json:
+    def _choice(self, index: int, content: Json, reason: FinishReason | None) -> Json:
         deltas, self._unreported[index] = self._unreported[index], []
         return {
             "index": index,
-            **self._content(index, "".join(delta.text for delta in deltas), streaming),
+            **content,
             "logprobs": self._logprobs(index, [delta.sample for delta in deltas])
             if self._with_logprobs
             else None,
-            "finish_reason": deltas[-1].finish_reason,
+            "finish_reason": self._finish_reason(index, reason),
         }
+
+    def _finish_reason(self, index: int, reason: FinishReason | None) -> str | None:
+        return reason
 
     def _usage(self) -> Json:
         sequences = self._request.sequences
@@ -93,25 +108,81 @@ class ReplyEncoder(ABC):
         }
 
     @abstractmethod
-    def _content(self, index: int, text: str, streaming: bool) -> Json: ...
+    def _whole_content(self, index: int, text: str) -> Json: ...
+
+    @abstractmethod
+    def _stream_contents(self, delta: Delta) -> list[Json]:
+        """One for each event, and at least one at the end."""
 
     @abstractmethod
     def _logprobs(self, index: int, samples: list[Sample]) -> Json: ...
 
 
 class ChatEncoder(ReplyEncoder):
+    """Also owns each choice's reader."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: Request, model: str, tokenizer: Tokenizer, with_logprobs: bool) -> None:
-        super().__init__(request, model, tokenizer, with_logprobs)
+    def __init__(
+        self, request: Request, model: str, tokenizer: Tokenizer, with_logprobs: bool, layout: Layout
+    ) -> None:
+        super().__init__(request, model, tokenizer, with_logprobs, layout)
+        self._readers = [Reader(layout) for _ in range(request.num_seqs)]
+        self._num_calls_sent = [0] * request.num_seqs
         self._begun: set[int] = set()
 
-    def _content(self, index: int, text: str, streaming: bool) -> Json:
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        return {"delta" if streaming else "message": {**role, "content": text}}
+    def _whole_content(self, index: int, text: str) -> Json:
+        texts, calls = {Kind.REASONING: "", Kind.TEXT: ""}, []
+        for piece in self._readers[index].read(text, is_last=True):
+            if piece.kind is Kind.CALL:
+                calls.append(self._new_call(piece.text))
+            elif piece.kind is Kind.ARGUMENTS:
+                calls[-1]["function"]["arguments"] += piece.text
+            else:
+                texts[piece.kind] += piece.text
+        message: Json = {"role": "assistant", "content": texts[Kind.TEXT]}
+        if texts[Kind.REASONING]:
+            message |= _reasoning(texts[Kind.REASONING])
+        if calls:
+            message |= {"content": texts[Kind.TEXT] or None, "tool_calls": calls}
+        return {"message": message}
+
+    def _stream_contents(self, delta: Delta) -> list[Json]:
+        index, is_last = delta.choice, delta.finish_reason is not None
+        reader = self._readers[index]
+        changes = [self._change(index, piece) for piece in reader.read(delta.text, is_last)]
+        if is_last and (reader.num_calls or not changes):
+            changes.append({} if reader.num_calls else {"content": ""})
+        if changes and index not in self._begun:
+            self._begun.add(index)
+            changes[0] = {"role": "assistant", **changes[0]}
+        return [{"delta": change} for change in changes]
+
+    def _change(self, index: int, piece: Piece) -> Json:
+        if piece.kind is Kind.TEXT:
+            return {"content": piece.text}
+        if piece.kind is Kind.REASONING:
+            return _reasoning(piece.text)
+        is_new = piece.kind is Kind.CALL
+        self._num_calls_sent[index] += is_new
+        call = self._new_call(piece.text) if is_new else {"function": {"arguments": piece.text}}
+        return {"tool_calls": [{"index": self._num_calls_sent[index] - 1, **call}]}
+
+    def _new_call(self, name: str) -> Json:
+        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        return {
+            "id": short_id(call_id) if self._layout.call_format.has_short_ids else call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": ""},
+        }
+
+    def _finish_reason(self, index: int, reason: FinishReason | None) -> str | None:
+        """`tool_calls` promises that every call can be run."""
+        reader = self._readers[index]
+        has_called = reason is FinishReason.STOP and reader.num_sound_calls == reader.num_calls > 0
+        return "tool_calls" if has_called else reason
 
     def _logprobs(self, index: int, samples: list[Sample]) -> Json:
         return {
@@ -131,12 +202,17 @@ class CompletionEncoder(ReplyEncoder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: Request, model: str, tokenizer: Tokenizer, with_logprobs: bool) -> None:
-        super().__init__(request, model, tokenizer, with_logprobs)
+    def __init__(
+        self, request: Request, model: str, tokenizer: Tokenizer, with_logprobs: bool, layout: Layout
+    ) -> None:
+        super().__init__(request, model, tokenizer, with_logprobs, layout)
         self._offsets = [0] * request.num_seqs
 
-    def _content(self, index: int, text: str, streaming: bool) -> Json:
+    def _whole_content(self, index: int, text: str) -> Json:
         return {"text": text}
+
+    def _stream_contents(self, delta: Delta) -> list[Json]:
+        return [{"text": delta.text}]
 
     def _logprobs(self, index: int, samples: list[Sample]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +15,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from tidegate.engine.api.bodies import Body, ChatCompletionBody, CompletionBody, TokenizeBody, parse
 from tidegate.engine.api.prompts import make_prompts, sampling_params, tokenize
 from tidegate.engine.api.replies import ChatEncoder, CompletionEncoder, ReplyEncoder, event
-from tidegate.engine.engine import Engine
+from tidegate.engine.api.shapes import layout_of, shape_of
+from tidegate.engine.engine import Engine, shutting_down
 from tidegate.engine.generation import Generation
 from tidegate.engine.sequence import Request
 from tidegate.wire.errors import ApiError
@@ -69,6 +71,8 @@ class Routes:
         return _json({"object": "list", "data": [{"id": model.name, **card, "parent": None}, *adapters]})
 
     async def health(self, _: web.Request) -> web.Response:
+        if self._engine.is_stopping:
+            raise shutting_down()
         if self._engine.failure:
             raise ApiError(503, self._engine.failure.message)
         return _json({"status": "ok"})
@@ -102,13 +106,19 @@ class Routes:
                 f"`n` times the prompts makes {body.num_seqs} sequences, but only {most} can run at once.",
                 "n",
             )
-        params = sampling_params(body, model)
+        shape = shape_of(body, model)
+        params = sampling_params(body, model, has_grammar=shape is not None)
         adapter = body.model if body.model in model.adapters else None
         request = Request(_request_id(http), body.priority, time.monotonic(), body.num_seqs, adapter)
         with self._engine.admit(request) as generation:
-            self._engine.start(generation, await asyncio.to_thread(make_prompts, body, model), params)
+            prompts = await asyncio.to_thread(make_prompts, body, model)
+            layout = layout_of(body, prompts[0].token_ids, model)
+            constraints = await model.grammars.constraints(shape, layout, body.num_seqs) if shape else []
+            self._engine.start(
+                generation, prompts, replace(params, with_markers=not layout.is_plain), constraints
+            )
             reply = reply_kind(
-                request, adapter or model.name, model.tokenizer, params.num_logprobs is not None
+                request, adapter or model.name, model.tokenizer, params.num_logprobs is not None, layout
             )
             if body.stream:
                 return await _stream(http, generation, reply, bool(body.stream_options.include_usage))

@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tidegate.config.options import EngineConfig
+from tidegate.engine.chat.template import ChatTemplate
+from tidegate.engine.constraint import Grammars
 from tidegate.engine.errors import StartupError
 from tidegate.engine.loaded import LoadedModel
 from tidegate.engine.model.attention import BLOCK_SIZE
@@ -54,16 +56,21 @@ def load_model(config: EngineConfig) -> LoadedModel:
         scheduler_config.kv_capacity_tokens,
     )
     eos = model.generation_config.eos_token_id
-    eos_token_ids = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None}
+    eos_token_ids = frozenset({*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None})
+    text = Tokenizer(tokenizer, max_model_len)
     return LoadedModel(
         name=name,
         adapters=[adapter.name for adapter in adapters],
         run=runner.run,
-        tokenizer=Tokenizer(tokenizer, max_model_len),
+        tokenizer=text,
+        template=ChatTemplate(text, config.tool_call_parser),
+        grammars=Grammars(text, model.config.vocab_size, eos_token_ids),
+        calls_tools_unasked=config.enable_auto_tool_choice,
+        separates_reasoning=config.reasoning_parser is not None,
         scheduler_config=scheduler_config,
         max_model_len=max_model_len,
         vocab_size=model.config.vocab_size,
-        eos_token_ids=frozenset(eos_token_ids),
+        eos_token_ids=eos_token_ids,
     )
 
 

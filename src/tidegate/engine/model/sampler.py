@@ -10,7 +10,7 @@ _FIRST_CANDIDATES = 128
 
 
 def sample(logits: Tensor, states: list[SamplingState]) -> list[Sample]:
-    """Changes `logits`. Logprobs are the model's own, from before penalties and temperature."""
+    """Changes `logits`. Logprobs are the model's own, from before penalties, grammars and temperature."""
     reporting = [row for row, state in enumerate(states) if state.params.num_logprobs is not None]
     logprobs = logits[reporting].log_softmax(-1)
     for row, state in enumerate(states):
@@ -21,6 +21,9 @@ def sample(logits: Tensor, states: list[SamplingState]) -> list[Sample]:
     ]:
         token_ids[drawing] = _draw(logits[drawing], [states[row] for row in drawing])
     samples = [Sample(token_id) for token_id in token_ids.tolist()]
+    for state, (token_id, *_) in zip(states, samples, strict=True):
+        if state.constraint:
+            state.constraint.advance(token_id)
     for row, row_logprobs in zip(reporting, logprobs, strict=True):
         token_id = samples[row].token_id
         best = row_logprobs.topk(states[row].params.num_logprobs or 0)
@@ -44,8 +47,15 @@ def _adjust(logits: Tensor, state: SamplingState) -> None:
         )
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    if state.constraint:
+        allowed = torch.frombuffer(bytearray(state.constraint.allowed()), dtype=torch.uint8)
+        if allowed.any():  # or else the grammar has failed, and the loop ends the request
+            logits.masked_fill_(allowed.to(logits.device) == 0, -torch.inf)
     if params.min_tokens and counts.total() < params.min_tokens:
-        logits[list(params.stop_token_ids)] = -torch.inf
+        going_on = logits.clone()
+        going_on[list(params.stop_token_ids)] = -torch.inf
+        if going_on.max() > -torch.inf:  # a grammar may allow nothing but the end
+            logits.copy_(going_on)
 
 
 def _draw(logits: Tensor, states: list[SamplingState]) -> Tensor:

@@ -1,0 +1,94 @@
+"""From `tools` and `response_format` to what an answer may and must hold."""
+
+from typing import Any
+
+import msgspec
+
+from tidegate.engine.api.bodies import ChatCompletionBody, CompletionBody, Function, NamedTool, ResponseFormat
+from tidegate.engine.chat.formats import REASONING_END, REASONING_START
+from tidegate.engine.chat.grammar import Schema, Shape
+from tidegate.engine.chat.reader import Layout
+from tidegate.engine.loaded import LoadedModel
+from tidegate.wire.errors import ApiError
+
+MAX_SCHEMA_BYTES = 2**17
+_KEYWORDS_THAT_ADD_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
+_PROMPT_END_TOKENS = 32
+
+
+def shape_of(body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> Shape | None:
+    """None if the model may write what it likes."""
+    shape = Shape(content=_content_schema(body.response_format))
+    if isinstance(body, ChatCompletionBody) and (tools := _callable(body, model)):
+        must_call = body.tool_choice != "auto"
+        is_free = model.template.knows_tools and body.parallel_tool_calls and not shape.content
+        if must_call or not is_free or any(tool.strict for tool in tools.values()):
+            shape = Shape(
+                content=None if must_call else shape.content,
+                arguments={tool.name: _arguments_schema(tool, at, must_call) for at, tool in tools.items()},
+                must_call=must_call,
+                may_call_many=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool),
+            )
+    size = sum(len(msgspec.json.encode(schema.value)) for schema in shape.schemas)
+    if size > MAX_SCHEMA_BYTES:
+        field = "tools" if shape.arguments else "response_format"
+        raise ApiError(
+            400,
+            f"`{field}` is too large: {size} bytes of schema, and the limit is {MAX_SCHEMA_BYTES}.",
+            field,
+        )
+    return shape if shape.schemas else None
+
+
+def layout_of(body: ChatCompletionBody | CompletionBody, prompt: list[int], model: LoadedModel) -> Layout:
+    if isinstance(body, CompletionBody):
+        return Layout()
+    # A template may open the reasoning itself, or close it to turn it off.
+    end = model.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], with_markers=True).rstrip()
+    may_reason = model.separates_reasoning and not end.endswith(REASONING_END)
+    return Layout(
+        reasoning=("begun" if end.endswith(REASONING_START) else "possible") if may_reason else "absent",
+        call_format=model.template.call_format,
+        tool_names=frozenset(tool.name for tool in _callable(body, model).values()),
+    )
+
+
+def _callable(body: ChatCompletionBody, model: LoadedModel) -> dict[int, Function]:
+    """By their places in `tools`."""
+    tools = {at: tool.function for at, tool in enumerate(body.offered_tools(model.calls_tools_unasked))}
+    if len({tool.name for tool in tools.values()}) < len(tools):
+        raise ApiError(400, "Two of the `tools` have the same name.", "tools")
+    if isinstance(choice := body.tool_choice, NamedTool):
+        tools = {at: tool for at, tool in tools.items() if tool.name == choice.function.name}
+        if not tools:
+            raise ApiError(
+                400, f"`tool_choice` names {choice.function.name!r}, which is not in `tools`.", "tool_choice"
+            )
+    if choice == "required" and not tools:
+        raise ApiError(400, "`tool_choice` is `required`, but there are no `tools`.", "tool_choice")
+    return tools
+
+
+def _content_schema(wanted: ResponseFormat | None) -> Schema | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return Schema({"type": "object"}, "response_format")
+    if wanted.json_schema is None:
+        raise ApiError(400, "`response_format` lacks its `json_schema`.", "response_format")
+    return Schema(wanted.json_schema.schema, "response_format")
+
+
+def _arguments_schema(tool: Function, at: int, must_call: bool) -> Schema:
+    schema: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
+    if schema["type"] != "object":
+        raise ApiError(400, f"The `parameters` of `tools[{at}]` must be of the type `object`.", "tools")
+    # A function fails on an argument that it does not take, so none is made up unless the schema asks.
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_complete = (
+        isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= {*listed}
+    )
+    if is_complete and not schema.keys() & _KEYWORDS_THAT_ADD_KEYS:
+        schema.setdefault("additionalProperties", False)
+    is_strict = bool(tool.strict)
+    return Schema(schema, f"tools[{at}]", is_strict, is_dispensable=not (is_strict or must_call))
