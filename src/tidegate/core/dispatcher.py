@@ -60,6 +60,7 @@ class Dispatcher(Mover):
         if ticket.stage is not NEW:
             return ()
         ticket.set_size(size)
+        self.recent.on_measured(ticket, now)
         if (ticket.model.is_dropped or ticket.arrival.pinned_engine) and self._is_stranded(ticket):
             return [self._refuse(ticket, None, Reason.NO_ENGINE, now)]
         if ticket.has_quota:
@@ -131,6 +132,7 @@ class Dispatcher(Mover):
     def on_failure(self, flight: Flight, blame: Blame, now: float) -> Decisions:
         """`retry` follows if `retries.may_retry`, and otherwise `finish`."""
         self.retries.on_failure(flight, blame, now)
+        self.recent.on_failure(flight, blame, now)
         return ()
 
     def on_retry_after(self, engine: EngineState, seconds: float, now: float) -> Decisions:

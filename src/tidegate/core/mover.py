@@ -18,6 +18,7 @@ from tidegate.core.queue import deadlines
 from tidegate.core.queue.quotas import CONCURRENCY_RETRY_S, Quotas
 from tidegate.core.queue.waiting import WaitingQueue
 from tidegate.core.receipts import count_loss, learn_from, make_receipt
+from tidegate.core.recent.recent import Recent
 from tidegate.core.retries import Retries
 from tidegate.core.sessions.comebacks import least_hint_s
 from tidegate.core.sessions.sessions import Sessions
@@ -42,6 +43,7 @@ class Mover:
         self.queue = WaitingQueue(settings)
         self.quotas = Quotas()
         self.retries = Retries(self.directory, settings)
+        self.recent = Recent()
         self.running: dict[Ticket, Start] = {}
         self.arrived = 0
         self.ended: Counter[Outcome] = Counter()
@@ -112,6 +114,7 @@ class Mover:
 
     def _enqueue(self, ticket: Ticket, route: Route, expires_s: float, now: float) -> None:
         ticket.stage, ticket.expires_s = WAITING, expires_s
+        ticket.held_by = route.held_by() if route.has_engine() else (Reason.NO_ENGINE,)
         if ticket.arrival.fallbacks:
             ticket.last_expiry_s = expires_s
             ticket.expires_s = min(expires_s, self.overflow.leaves_s(ticket, route, now))
@@ -336,6 +339,7 @@ class Mover:
                 provider.spent_tokens += receipt.owed_tokens
             if ticket.arrival.overflowed_from is not None and outcome is COMPLETED:
                 self.overflow.on_answer(ticket, reading.engine, now)
+        self.recent.on_end(ticket, receipt, flight, now)
         if ticket.is_sample:
             learn_from(ticket, receipt, usage, now)
         if ticket.setbacks is not None:

@@ -3,6 +3,7 @@
 import math
 
 from tidegate.core.pacing.work import Work
+from tidegate.core.placement.holds import Hold
 from tidegate.core.types.outcomes import COMPLETED, FOR_LOAD, Outcome, Refusal, Usage
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.ticket import Ticket
@@ -19,6 +20,7 @@ def make_receipt(
     arrival_s = ticket.arrival.time_s
     started_s = None if work is None else work.started_s - arrival_s
     usage = usage or Usage(ticket.prompt_tokens, work.events if work else 0)
+    held_by = (refusal is not None and refusal.held_by) or ticket.held_by
     return Receipt(
         ticket.arrival,
         outcome,
@@ -34,6 +36,7 @@ def make_receipt(
         None if work is None or work.first_token_s is None else work.first_token_s - arrival_s,
         now - arrival_s,
         now - arrival_s if started_s is None else started_s,
+        held_by if ticket.setbacks is None else (Hold.RETRY, *held_by),
     )
 
 

@@ -34,7 +34,7 @@ def feasible_targets(idle: Pace, loaded: Pace) -> FeasibleTargets | None:
     flags = zip(("--ttft-slo-ms", "--tpot-slo-ms"), targets_ms, strict=True)
     advice = f"Feasible targets here: {' '.join(f'{flag} {ms:.0f}' for flag, ms in flags if ms)}."
     floors = zip(least_ms, ("to the first token", "a token"), strict=True)
-    if needs := [f"{ms:,.0f} ms {what}" for ms, what in floors if ms]:
+    if needs := [f"{ms:,.{int(ms < 10)}f} ms {what}" for ms, what in floors if ms]:
         advice += f" An idle engine needs {' and '.join(needs)}."
     return FeasibleTargets(least_ms[0], least_ms[1], targets_ms[0], targets_ms[1], advice)
 

@@ -28,6 +28,7 @@ class Hold(StrEnum):
     CACHE = "cache"  # this turn would evict histories that are about to return
     BUSY = "busy"  # it has just refused a request
     BREAKER = "breaker"
+    RETRY = "retry"  # an attempt of this request has failed
 
 
 def hold(

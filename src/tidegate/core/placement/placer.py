@@ -111,6 +111,7 @@ class Placer:
 
 def _close(pool: Pool, engine: EngineState, ticket: Ticket, cause: str) -> None:
     """Close the engine that turned a request down, so that smaller requests cannot overtake that one."""
+    pool.last_cause = cause
     if cause is Hold.TOO_LATE:  # it says nothing about the requests behind this one
         return
     if cause is Hold.STREAMS and (ticket.may_be_late or ticket.relative_size * tuning.SMALL_PART > 1):

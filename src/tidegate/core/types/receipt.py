@@ -26,6 +26,7 @@ class Receipt(Struct, frozen=True, gc=False):
     first_token_s: float | None
     end_s: float
     wait_s: float
+    held_by: tuple[str, ...] = ()  # the caps and holds that made it wait, or for which it was refused
 
     @property
     def owed_tokens(self) -> int:

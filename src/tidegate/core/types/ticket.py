@@ -53,6 +53,7 @@ class Ticket(Struct, eq=False):
     last_expiry_s: float = math.inf  # if it has fallbacks; `expires_s` may then only be the time to try them
     may_be_late: bool = False  # it is a turn, or too long to meet its target even on an idle engine
     floods: bool = False  # its sender asks for more than its fair share
+    held_by: tuple[str, ...] = ()  # the caps and holds that were in its way
     promoted: bool = False  # batch work that the batch floor has moved to the front
 
     # The sessions'.

@@ -1,0 +1,102 @@
+"""Puts the diagnosis together. The server asks for it once a second, and shows that one everywhere."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+from tidegate.core.diagnosis import rules
+from tidegate.core.diagnosis.finding import Diagnosis, Finding
+from tidegate.core.diagnosis.fleet import EngineNote, Fleet
+from tidegate.core.diagnosis.load import LOAD_MISHAPS, Overload
+from tidegate.core.diagnosis.timings import targets_of
+from tidegate.core.diagnosis.trouble import find_trouble
+from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.recent.recent import LONG_WAIT_S, Sender, count, has_no_deadline
+from tidegate.core.recent.window import Mishap, Series, Tally, grouped, slice_start_s, total
+
+WAITERS_READ = 1024
+MAX_FINDINGS = 32
+# Mishaps of load come in bunches. An overload hits more requests than one burst does, or lasts longer.
+BURST_REQUESTS = 24
+BURST_S = 15.0
+Entry = tuple[float, Sender, Tally]
+
+
+class Doctor:
+    """Owns the last diagnosis, and when each of its troubles began, which may be before its minute."""
+
+    def __init__(self, core: Dispatcher) -> None:
+        self.diagnosis = Diagnosis()
+        self._core, self._fleet = core, Fleet(core)
+        self._began_s: dict[tuple[str, str | None], float] = {}
+        self._suspected_s: dict[str, float] = {}  # since when each model has seemed overloaded
+
+    def examine(
+        self, now: float, notes: Mapping[str, EngineNote] | None = None, others: Iterable[Finding] = ()
+    ) -> Diagnosis:
+        """`others` are what the gateway has found outside the core."""
+        entries = self.entries(now)
+        interactive = [entry for entry in entries if not entry[1][2]]
+        by_model = grouped(entries, lambda sender: sender[0])
+        interactive_by_model = grouped(interactive, lambda sender: sender[0])
+        limited = {sender[1] for _, sender, tally in entries if tally.count(rules.TENANT_LIMITS)}
+        by_tenant = grouped((each for each in entries if each[1][1] in limited), lambda sender: sender[1])
+        findings = [
+            *filter(None, self._fleet.findings(by_model, notes or {}, now)),
+            *self._overloads(interactive_by_model, interactive, now),
+            *rules.tenant_findings(by_tenant, now),
+            *rules.model_findings(by_model, now),
+            *others,
+        ]
+        findings = sorted(findings, key=lambda finding: finding.rank)[:MAX_FINDINGS]
+        self._date(findings, now)
+        targets = {name: targets_of(total(series).timings) for name, series in interactive_by_model.items()}
+        self.diagnosis = Diagnosis(
+            findings[0].severity if findings and findings[0].ended_secs_ago is None else "healthy",
+            findings,
+            {name: feasible for name, feasible in targets.items() if feasible is not None},
+        )
+        return self.diagnosis
+
+    def entries(self, now: float) -> list[Entry]:
+        """The requests that ended in the last minute, and those that have been waiting for long."""
+        queue, waiting = self._core.queue, dict[Sender, Tally]()
+        interactive = (ticket for ticket in queue if not ticket.arrival.batch)
+        for ticket in islice(interactive, min(WAITERS_READ, queue.places[False].sequences)):
+            if now - ticket.arrival.time_s > LONG_WAIT_S and has_no_deadline(ticket):
+                sender = ticket.model.base.card.name, ticket.arrival.tenant.name, False
+                tally = waiting.get(sender) or waiting.setdefault(sender, Tally())
+                count(tally, ticket, Mishap.LONG_WAIT, ticket.held_by, ticket.arrival.time_s)
+        start_s = slice_start_s(now)
+        return [*self._core.recent.senders.entries(now), *((start_s, *item) for item in waiting.items())]
+
+    def _overloads(
+        self, by_model: Mapping[str, Series], entries: list[Entry], now: float
+    ) -> Iterator[Finding]:
+        earlier, self._suspected_s = self._suspected_s, {}
+        for model, series in by_model.items():
+            if (trouble := find_trouble(series, LOAD_MISHAPS, now)) is None:
+                continue
+            since_s = self._suspected_s[model] = earlier.get(model, now)
+            if trouble.mishaps < BURST_REQUESTS and min(trouble.until_s, now) - since_s < BURST_S:
+                continue
+            engines = [
+                engine
+                for engine in self._core.directory.engines.values()
+                if engine.ready and engine.role != "prefill" and model in engine.cards
+            ]
+            if engines:  # or else that is the finding
+                own = [engine for engine in engines if engine.provider is None]
+                by_tenant = grouped(
+                    (each for each in entries if each[1][0] == model), lambda sender: sender[1]
+                )
+                tenants = {
+                    name: total(each, trouble.from_s, trouble.until_s) for name, each in by_tenant.items()
+                }
+                yield Overload(self._core, model, own or engines, trouble, tenants).finding()
+
+    def _date(self, findings: list[Finding], now: float) -> None:
+        earlier, self._began_s = self._began_s, {}
+        for finding in findings:
+            began_s = min(earlier.get(finding.subject, now), now - finding.began_secs_ago)
+            finding.began_secs_ago = round(now - began_s, 1)
+            self._began_s[finding.subject] = began_s

@@ -1,0 +1,68 @@
+"""One thing that is wrong, and the whole diagnosis."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from tidegate.core.diagnosis.feasible import FeasibleTargets
+
+Severity = Literal["critical", "warning"]
+
+
+class Kind(StrEnum):
+    """Causes come before what they may cause. Findings that are as severe are listed in this order."""
+
+    NO_ENGINE = "no_engine"
+    FAILING_ENGINE = "failing_engine"
+    STALLED_ENGINE = "stalled_engine"
+    ENGINE_DOWN = "engine_down"
+    LOST_STORE = "lost_store"
+    GATEWAY_FULL = "gateway_full"
+    IMPOSSIBLE_TARGET = "impossible_target"
+    CACHE_THRASHING = "cache_thrashing"
+    LOW_CAP = "low_cap"
+    SHORT_QUEUE = "short_queue"
+    FLOODING_TENANT = "flooding_tenant"
+    TOO_FEW_ENGINES = "too_few_engines"
+    LATE_ANSWERS = "late_answers"
+    TENANT_LIMIT = "tenant_limit"
+    PROVIDER_BUDGET = "provider_budget"
+    NO_BUCKET = "no_bucket"
+    LOST_DATABASE = "lost_database"
+    RELOAD_REFUSED = "reload_refused"
+    WRONG_KEYS = "wrong_keys"
+    UNKNOWN_MODELS = "unknown_models"
+    BAD_REQUESTS = "bad_requests"
+
+
+_KINDS = list(Kind)
+OVERLOADS = _KINDS[_KINDS.index(Kind.IMPOSSIBLE_TARGET) : _KINDS.index(Kind.LATE_ANSWERS) + 1]
+
+
+class Finding(Struct, kw_only=True):
+    kind: Kind
+    severity: Severity = "warning"
+    problem: str
+    remedy: str
+    model: str | None = None
+    tenant: str | None = None
+    engines: list[str] = []
+    change: dict[str, float] = {}  # the remedy's numbers: `more_engines`, or settings and their new values
+    began_secs_ago: float = 0.0
+    ended_secs_ago: float | None = None  # a trouble that is over is still shown, for the rest of its minute
+
+    @property
+    def subject(self) -> tuple[str, str | None]:
+        """What stays the same while it lasts. An overload is one trouble, even if its cause changes."""
+        return "overload" if self.kind in OVERLOADS else self.kind, self.model or self.tenant
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        return self.ended_secs_ago is not None, self.severity != "critical", _KINDS.index(self.kind)
+
+
+class Diagnosis(Struct):
+    health: Severity | Literal["healthy"] = "healthy"
+    findings: list[Finding] = []  # the first is the one to act on
+    feasible_targets: dict[str, FeasibleTargets] = {}  # by model

@@ -1,0 +1,81 @@
+"""The phrases that findings are made of."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tidegate.core.placement.holds import Hold
+from tidegate.core.recent.window import Mishap
+from tidegate.core.types.outcomes import Reason
+
+NAMES_LISTED = 3
+CAUSES: dict[str, str] = {
+    Hold.SLOTS: "every slot is taken",
+    Hold.PREFILL: "the engines are busy reading prompts",
+    Hold.ENGINE_QUEUE: "the engines run as many requests as they can",
+    Hold.KV: "the KV caches are full",
+    Hold.TOO_LATE: "the engines could not begin them in time",
+    Hold.STREAMS: "more requests at once would miss the target between tokens",
+    Hold.RESERVED: "room is being made for larger requests",
+    Hold.CACHE: "the caches have no room for more sessions",
+    Hold.BUSY: "the engines turn requests down",
+    Hold.BREAKER: "engines keep failing",
+    Hold.RETRY: "an engine has failed them",
+    Reason.NO_ENGINE: "no engine is ready",
+}
+MISHAPS: dict[str, str] = {
+    Mishap.LATE: "late",
+    Mishap.LONG_WAIT: "kept waiting",
+    Mishap.ABANDONED: "given up by their clients",
+    Mishap.FAILED: "failed",
+    Mishap.INVALID: "rejected by an engine",
+    Reason.QUEUE_FULL: "refused for a full queue",
+    Reason.DISPLACED: "displaced from a full queue",
+    Reason.QUEUE_TIMEOUT: "refused at the queue's timeout",
+    Reason.DEADLINE: "refused as they would be late",
+    Reason.DRAINING: "refused during the shutdown",
+    Reason.NO_ENGINE: "refused for lack of an engine",
+    Reason.NO_BUCKET: "refused as they fit no bucket",
+    Reason.TENANT_CONCURRENCY: "refused at the tenant's max_concurrent_requests",
+    Reason.TENANT_TOKENS: "refused at the tenant's tokens_per_minute",
+    Reason.TENANT_DAILY_TOKENS: "refused at the tenant's tokens_per_day",
+    Reason.TENANT_MONTHLY_TOKENS: "refused at the tenant's tokens_per_month",
+    Reason.PROVIDER_DAILY_TOKENS: "refused at the provider's tokens_per_day",
+}
+
+
+def cause(name: str) -> str:
+    return CAUSES.get(name, f"the engines are at {name}")
+
+
+def mishap(name: str) -> str:
+    return MISHAPS.get(name, f"refused at {name}")
+
+
+def most_common(counts: Counter[str]) -> str | None:
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def quoted(text: str) -> str:
+    """Clients and engines choose these texts, and terminals and logs obey control characters."""
+    return f"“{printable(text)}”"
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - NAMES_LISTED
+    return ", ".join(names[:NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

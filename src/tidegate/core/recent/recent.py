@@ -1,0 +1,123 @@
+"""Counts each request and each failed attempt as it ends."""
+
+from tidegate.core import tuning
+from tidegate.core.engines.state import Flight
+from tidegate.core.recent.window import Mishap, Tally, Timing, Window
+from tidegate.core.recent.working_set import WorkingSet
+from tidegate.core.types.outcomes import COMPLETED, Outcome
+from tidegate.core.types.receipt import Receipt
+from tidegate.core.types.setbacks import Blame
+from tidegate.core.types.targets import GRACE_TOKENS
+from tidegate.core.types.ticket import Ticket
+
+LONG_WAIT_S = 2.0  # people notice it, so it is a mishap where no target says otherwise
+MAX_SENDERS = 512  # in a slice. One that floods is all but sure to be among the first
+OTHER_TENANTS = "(other)"
+TIMINGS_KEPT = 32  # for a sender in a slice
+LEAST_AWAY_S = 0.4  # an equal request that comes sooner after a refusal is no retry
+
+Sender = tuple[str, str, bool]
+"""A base model, a tenant, and whether it is batch work."""
+
+
+class Recent:
+    """Owns the windows of senders and of engines, and the working set."""
+
+    def __init__(self) -> None:
+        self.senders: Window[Sender] = Window()
+        self.engines: Window[str] = Window()  # their mishaps are the names of blames
+        self.working_set = WorkingSet()
+
+    def on_measured(self, ticket: Ticket, now: float) -> None:
+        self._tally(ticket, now).offered_tokens += ticket.cost_tokens
+
+    def on_end(self, ticket: Ticket, receipt: Receipt, flight: Flight | None, now: float) -> None:
+        tally = self._tally(ticket, now)
+        if ticket.stayed_away_s >= LEAST_AWAY_S:  # it was offered before it was refused, and counts once
+            tally.offered_tokens -= ticket.cost_tokens
+        elif not ticket.cost_tokens:
+            tally.offered_tokens += _unmeasured_tokens(ticket)
+        if flight is not None and receipt.outcome is COMPLETED:
+            self._on_answer(tally, ticket, receipt, flight, now)
+        else:
+            count(tally, ticket, _mishap_of_unanswered(ticket, receipt), receipt.held_by, now)
+
+    def on_failure(self, flight: Flight, blame: Blame, now: float) -> None:
+        self.engines.tally(flight.engine.name, now).note(blame.name, now)
+
+    def _tally(self, ticket: Ticket, now: float) -> Tally:
+        arrival, model = ticket.arrival, ticket.model.base.card.name
+        tallies, sender = self.senders.open_slice(now), (model, arrival.tenant.name, arrival.batch)
+        if (tally := tallies.get(sender)) is not None:
+            return tally
+        is_crowded = len(tallies) >= MAX_SENDERS and not ticket.has_quota
+        return self.senders.tally((model, OTHER_TENANTS, arrival.batch) if is_crowded else sender, now)
+
+    def _on_answer(self, tally: Tally, ticket: Ticket, receipt: Receipt, flight: Flight, now: float) -> None:
+        of_engine = self.engines.tally(flight.engine.name, now)
+        of_engine.requests += 1
+        of_engine.answers += 1
+        cached_tokens, mishap = receipt.cached_tokens, None
+        read_tokens = (
+            flight.uncached_tokens if cached_tokens is None else receipt.prompt_tokens - cached_tokens
+        )
+        if not (receipt.in_time or flight.has_slow_reader):
+            mishap = Mishap.LATE
+        elif receipt.end_s > LONG_WAIT_S and has_no_deadline(ticket):
+            reading_s = tuning.ERROR_MARGIN * flight.engine.pacer.lone_first_token_s(read_tokens)
+            if max(receipt.wait_s, (receipt.first_token_s or 0) - reading_s) > LONG_WAIT_S:  # here or there
+                mishap = Mishap.LONG_WAIT
+        count(tally, ticket, mishap, receipt.held_by, now)
+        tally.answers += 1
+        tally.served_tokens += ticket.cost_tokens
+        tally.read_tokens += read_tokens
+        tally.output_tokens += receipt.output_tokens
+        tally.running_s += receipt.end_s - receipt.wait_s
+        if ticket.is_sample and ticket.size.blocks:
+            model = ticket.model.base.card.name
+            earlier_tokens = self.working_set.on_answer(ticket, model, receipt.prompt_tokens, now)
+            tally.reread_tokens += max(0, earlier_tokens - (receipt.prompt_tokens - read_tokens))
+        if len(tally.timings) < TIMINGS_KEPT and not flight.has_slow_reader:
+            tally.timings.append(_timing(receipt, flight, read_tokens))
+
+
+def count(tally: Tally, ticket: Ticket, mishap: str | None, held_by: tuple[str, ...], now: float) -> None:
+    tally.note(mishap, now)
+    if mishap is not None:
+        for cause in held_by:
+            tally.holds[cause] += 1
+        tally.ttft_target_s, tally.tpot_target_s = ticket.arrival.ttft_target_s, ticket.arrival.tpot_target_s
+
+
+def has_no_deadline(ticket: Ticket) -> bool:
+    """Though someone is waiting for it."""
+    return ticket.arrival.ttft_target_s is None and not ticket.arrival.batch
+
+
+def _mishap_of_unanswered(ticket: Ticket, receipt: Receipt) -> str | None:
+    if receipt.refusal is not None:
+        return receipt.refusal.reason
+    if receipt.outcome is not Outcome.CANCELLED:
+        return Mishap(receipt.outcome)
+    # A client that stops a stream, or leaves before its answer is due, has only changed its mind.
+    silent_s = receipt.end_s if ticket.arrival.stream and receipt.first_token_s is None else receipt.wait_s
+    is_overdue = silent_s > (ticket.arrival.ttft_target_s or LONG_WAIT_S) and not ticket.arrival.batch
+    return Mishap.ABANDONED if is_overdue else None
+
+
+def _unmeasured_tokens(ticket: Ticket) -> float:
+    model, arrival = ticket.model, ticket.arrival
+    output_tokens = ticket.sequences * model.expected_output_tokens(arrival.max_output_tokens)
+    return arrival.body_bytes * model.tokens_per_byte.value + output_tokens
+
+
+def _timing(receipt: Receipt, flight: Flight, read_tokens: int) -> Timing:
+    pacer, gaps = flight.engine.pacer, receipt.output_tokens / receipt.sequences - 1
+    first_token_s = gap_s = None
+    if receipt.first_token_s is not None:
+        first_token_s = receipt.first_token_s - receipt.wait_s
+        gap_s = (receipt.end_s - receipt.first_token_s) / max(gaps, GRACE_TOKENS) if gaps >= 1 else None
+    if pacer.learner.own_timings < tuning.FEW_SAMPLES:
+        return Timing(first_token_s, gap_s, None, None)
+    idle_gap_s = pacer.costs.step_s if gaps >= 1 else None
+    return Timing(first_token_s, gap_s, pacer.lone_first_token_s(read_tokens), idle_gap_s)

@@ -1,0 +1,46 @@
+"""The prompts that were answered lately, whether a cache has kept them or not."""
+
+from itertools import takewhile
+from typing import NamedTuple
+
+from tidegate.core import tuning
+from tidegate.core.sessions.histories import editable_tail
+from tidegate.core.sessions.tuning import MAX_SESSIONS
+from tidegate.core.types.lru import Lru
+from tidegate.core.types.ratio import Ratio
+from tidegate.core.types.ticket import Ticket
+
+LONGEST_PAUSE_S = 600.0  # nobody expects a cache to keep a prompt for longer
+PAUSES_KEPT = 3  # a prompt is in use until so many usual pauses have passed
+
+
+class Prompt(NamedTuple):
+    model: str
+    tokens: int
+    answered_s: float
+
+
+class WorkingSet:
+    """Owns the last prompt of each conversation, by a block near its end, and the usual pause between two."""
+
+    def __init__(self) -> None:
+        self._prompts: Lru[int, Prompt] = Lru(MAX_SESSIONS)
+        self._pause_s = Ratio()
+
+    def on_answer(self, ticket: Ticket, model: str, tokens: int, now: float) -> int:
+        """Returns the tokens of the earlier prompt that this one continues, if any."""
+        prompts, blocks, earlier_tokens = self._prompts, ticket.size.blocks, 0
+        if (mark := next(filter(prompts.__contains__, reversed(blocks)), None)) is not None:
+            earlier = prompts.pop(mark)
+            if now - earlier.answered_s < LONGEST_PAUSE_S:
+                shared_tokens = (blocks.index(mark) + 1) * ticket.size.block_share * tokens
+                earlier_tokens = min(earlier.tokens, round(shared_tokens))
+                self._pause_s.add(earlier_tokens * (now - earlier.answered_s), earlier_tokens, tuning.KEEP)
+        prompts.put(editable_tail(blocks)[0], Prompt(model, tokens, now))
+        return earlier_tokens
+
+    def tokens(self, model: str, now: float) -> int:
+        """What the caches would have to hold for every conversation to find its history."""
+        since_s = now - min(LONGEST_PAUSE_S, max(tuning.MEMORY_S, PAUSES_KEPT * self._pause_s.value))
+        in_use = takewhile(lambda prompt: prompt.answered_s > since_s, reversed(self._prompts.values()))
+        return sum(prompt.tokens for prompt in in_use if prompt.model == model)
