@@ -9,12 +9,14 @@ from typing import NoReturn
 
 from tidegate.config.errors import ConfigError, suggestion
 from tidegate.config.sources.other_routers import FLAG_ADVICE
+from tidegate.config.sources.vllm_serve import ENGINE_FLAG_ADVICE
 
 MAX_OPEN_FILES = 2**16
 COMMANDS = {
     "serve": "Run the gateway, for the embedded engine or for engines that already run.",
     "engine": "Run the embedded engine alone.",
     "check": "Validate a configuration and print it in full.",
+    "status": "Say what is wrong with a running gateway, and what would help.",
     "usage": "Report the stored usage, by tenant, user, key, model or time.",
     "simulate": "Play a trace against modelled engines, in virtual time.",
     "replay": "Send a trace to a live server, and report as `simulate` does.",
@@ -30,7 +32,10 @@ class Parser(ArgumentParser):
     def parse_flags(self, words: list[str]) -> Namespace:
         flags, unknown = self.parse_known_args(words)
         # A stray word is not quoted: it may be the key that was meant for a misspelt flag.
-        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+        named = [word.partition("=")[0] for word in unknown]
+        for flag in (each for each in named if each.startswith("--") or each in ENGINE_FLAG_ADVICE):
+            if "--lora-modules" in self._option_string_actions and flag in ENGINE_FLAG_ADVICE:
+                raise ConfigError(f"{flag} belongs to `vllm serve`. {ENGINE_FLAG_ADVICE[flag]}")
             if flag in FLAG_ADVICE:
                 raise ConfigError(f"{flag} belongs to another router. {FLAG_ADVICE[flag]}")
             raise ConfigError(f"{flag}: unknown flag.{suggestion(flag, self._option_string_actions)}")

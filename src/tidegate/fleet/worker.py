@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from tidegate.config.secrets import MASK
 from tidegate.config.serve import WorkerConfig
 from tidegate.config.urls import authority
 from tidegate.core.engines.state import EngineState
+from tidegate.core.types.setbacks import Blame
 from tidegate.fleet.dialects import Dialect
+
+ERROR_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Worker:
         self.dialect = Dialect()
         self.has_listed_models = False
         self.problem: str | None = None  # why it gets no requests, for the log and the status page
+        self.last_errors: dict[str, str] = {}  # of requests, by the name of their blame
 
     def __repr__(self) -> str:
         return f"Worker({self.url!r})"
@@ -54,6 +59,11 @@ class Worker:
     @property
     def bootstrap_port(self) -> int:
         return self.listing.config.bootstrap_port or self.dialect.bootstrap_port
+
+    def note_error(self, blame: Blame, status: int, message: str) -> None:
+        """An error may quote the key that it was sent, and its later lines the request."""
+        text = message.replace(self.api_key, MASK) if self.api_key else message
+        self.last_errors[blame.name] = f"{status}: {next(iter(text.strip().splitlines()), '')[:ERROR_LENGTH]}"
 
     def request_options(self, headers: dict[str, str]) -> dict[str, Any]:
         """What every aiohttp request to it needs: its name, our key, and TLS."""

@@ -24,6 +24,7 @@ from tidegate.gateway.endpoints.direct import Direct
 from tidegate.gateway.endpoints.health import Health
 from tidegate.gateway.endpoints.metrics import MetricsEndpoint
 from tidegate.gateway.endpoints.status.census import CensusTaker
+from tidegate.gateway.endpoints.status.checkup import Checkup
 from tidegate.gateway.endpoints.status.history import History
 from tidegate.gateway.endpoints.status.page import StatusPage
 from tidegate.gateway.endpoints.table import (
@@ -104,7 +105,7 @@ class Gateway:
         routes = self.storage.routes if self.storage else None
         usage = routes.usage if routes else without_database
 
-        history, census = History(core, counters), CensusTaker(core)
+        history, census = History(core, counters, Checkup(core, workers, counters, health)), CensusTaker(core)
         self._status = StatusPage(config, core, workers, counters, history, census, keyring, health)
         metrics = MetricsEndpoint(core, workers, counters, history, census, health, budget, self._connections)
         router = Router(

@@ -17,7 +17,9 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tidegate.core.diagnosis.finding import Diagnosis
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.recent.recent import OTHER_TENANTS
 from tidegate.core.types.outcomes import Outcome, Reason
 from tidegate.fleet.worker import Worker
 from tidegate.gateway.endpoints.health import Health
@@ -27,7 +29,7 @@ from tidegate.gateway.endpoints.status.history import History
 from tidegate.gateway.http.limits import ByteBudget
 from tidegate.gateway.http.messages import HttpRequest, Reply
 from tidegate.gateway.http.tasks import TASK_BYTES
-from tidegate.gateway.observe.counters import BOUNDS_S, OTHER_TENANTS, Counters, Histogram, Totals
+from tidegate.gateway.observe.counters import BOUNDS_S, Counters, Histogram, Totals
 
 CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 CLASSES = ("interactive", "batch")
@@ -83,6 +85,7 @@ class MetricsEndpoint:
             _models(core, counters, self.history.demand.by_model(), census),
             _tenants(counters, census),
             _engines(read_engines(self.workers, core, now)),
+            _findings(self.history.checkup.doctor.diagnosis),
             self._process(),
         ):
             for family in families:
@@ -105,6 +108,12 @@ class MetricsEndpoint:
         if (ledger := self.counters.ledger) is not None:
             yield _gauge("database_up", "0 while usage cannot be stored.", {(): ledger.is_stored})
         yield from PROCESS_COLLECTOR.collect()
+
+
+def _findings(diagnosis: Diagnosis) -> Iterator[Metric]:
+    """Not by tenant, as clients may choose those names without end."""
+    found = {(each.kind, each.model or ""): 1 for each in diagnosis.findings if each.ended_secs_ago is None}
+    yield _gauge("finding", "1 while the diagnosis has this finding.", found, "kind", "model")
 
 
 def _queue(core: Dispatcher, census: Census, now: float) -> list[Metric]:

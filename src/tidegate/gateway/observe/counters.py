@@ -5,18 +5,20 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container
 from dataclasses import astuple, dataclass
+from time import monotonic
 
 from tidegate.config.serve import ServeConfig
+from tidegate.core.recent.recent import OTHER_TENANTS
 from tidegate.core.types.outcomes import OVER_QUOTA, Outcome, Reason
 from tidegate.gateway.http.messages import HttpRequest
 from tidegate.gateway.observe.ledger import Ledger
+from tidegate.gateway.observe.rejections import Rejections
 from tidegate.gateway.observe.request_logs import Ended, RequestLogs
 from tidegate.wire.errors import ApiError
 
 log = logging.getLogger("tidegate")
 BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0)
 MAX_UNCONFIGURED_TENANTS = 64  # clients choose these names
-OTHER_TENANTS = "(other)"
 WARNING_EVERY_S = 10.0
 _BY_RULE = OVER_QUOTA | {Reason.NO_BUCKET, Reason.DRAINING}
 
@@ -59,6 +61,7 @@ class Counters:
         self.ledger = Ledger(config) if config.database else None
         self.refusals: Counter[str] = Counter()
         self.invalid_requests = 0
+        self.rejections = Rejections()
         self.queue_wait, self.first_token, self.token_gap = Histogram(), Histogram(), Histogram()
         self.by_tenant: dict[str, Totals] = {}
         self.by_model: dict[str, Totals] = {}
@@ -79,6 +82,8 @@ class Counters:
             self.invalid_requests += 1
         else:
             self.refusals[error.reason] += 1
+        if http.path != b"/status.json":  # the page learns from a 401 that it has to ask for the key
+            self.rejections.add(error, monotonic())
         self.logs.on_rejected(request_id, http, error)
 
     def on_end(self, ended: Ended) -> None:

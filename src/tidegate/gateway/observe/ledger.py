@@ -19,6 +19,7 @@ class Ledger:
     def __init__(self, config: ServeConfig) -> None:
         self.tallies = Tallies()
         self.is_stored = False  # the last attempt succeeded
+        self.problem: str | None = None  # why it did not
         self.configure(config)
 
     def configure(self, config: ServeConfig) -> None:

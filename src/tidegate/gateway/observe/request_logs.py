@@ -11,8 +11,10 @@ from msgspec import Struct
 from tidegate.config.errors import ConfigError
 from tidegate.config.serve import ServeConfig
 from tidegate.core.types.model import PRIOR_TOKENS_PER_BYTE
+from tidegate.core.types.outcomes import COMPLETED
 from tidegate.core.types.receipt import Receipt
 from tidegate.gateway.http.messages import HttpRequest, header_text
+from tidegate.gateway.observe.rejections import MESSAGE_LENGTH
 from tidegate.logs import LineWriter
 from tidegate.wire.errors import ApiError
 from tidegate.wire.request_log import RequestRecord
@@ -50,6 +52,11 @@ class AccessRecord(Struct, omit_defaults=True, gc=False):
     traceparent: str | None = None
     key: str = ""  # its name
     overflowed_from: str | None = None
+    user: str = ""
+    held_by: tuple[str, ...] = ()
+    late: bool = False
+    error: str | None = None  # of one that never reached the queue
+    address: str | None = None  # and its client's
 
 
 class RequestLogs:
@@ -69,6 +76,7 @@ class RequestLogs:
                 time.time(), request_id, header_text(http.path), error.status, outcome, error.reason
             )
             record.traceparent = header_text(http.headers.get(b"traceparent", b"")) or None
+            record.error, record.address = error.message[:MESSAGE_LENGTH], http.address
             self._access.add(record)
 
     def on_end(self, ended: Ended) -> None:
@@ -113,6 +121,7 @@ class RequestLogs:
 def _access_record(ended: Ended) -> AccessRecord:
     receipt, arrival = ended.receipt, ended.receipt.arrival
     trace = ended.http.headers.get(b"traceparent")
+    is_late = receipt.outcome is COMPLETED and not receipt.in_time
     return AccessRecord(
         time.time(),
         arrival.id,
@@ -133,6 +142,9 @@ def _access_record(ended: Ended) -> AccessRecord:
         header_text(trace) if trace else None,
         ended.key_name,
         arrival.overflowed_from,
+        arrival.user,
+        receipt.held_by or (("engine",) if is_late else ()),
+        is_late,
     )
 
 

@@ -190,6 +190,9 @@ class Exchange:
             blame = (
                 Blame.REQUEST
             )  # as when it cannot parse what the model wrote: no other engine can be asked
+        if (worker := self._relay.engines.workers.get(failure.flight.engine.name)) is not None:
+            message = error_message(error.body) if isinstance(error, Reply) else error.message
+            worker.note_error(blame, error.status, message)
         if failure.retry_after_s is not None:
             driver.tell(driver.core.on_retry_after, failure.flight.engine, failure.retry_after_s)
         if driver.fail(failure.flight, blame):

@@ -35,7 +35,6 @@ class Bookkeeper:
         self._thread = Threads(1)
         self._unconfirmed: Tallies | None = None
         self._serial = 0
-        self._problem: str | None = None
 
     async def run(self) -> None:
         while True:
@@ -86,8 +85,8 @@ class Bookkeeper:
         self._driver.tell(self._driver.core.on_spending, Spending(day, by_tenant, by_provider))
 
     def _note(self, problem: str | None) -> None:
-        if problem is not None and self._problem is None:
+        if problem is not None and self._ledger.problem is None:
             log.warning("Usage is kept in memory until the database takes it: %s", problem)
-        elif problem is None and self._problem is not None:
+        elif problem is None and self._ledger.problem is not None:
             log.info("The database is back, and has all usage.")
-        self._problem, self._ledger.is_stored = problem, problem is None
+        self._ledger.problem, self._ledger.is_stored = problem, problem is None

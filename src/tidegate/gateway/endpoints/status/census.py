@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.recent.recent import OTHER_TENANTS
 from tidegate.core.types.request import Arrival
-from tidegate.gateway.observe.counters import OTHER_TENANTS
 
 SLICE = 512
 MAX_COHORTS = 512  # a bound is needed, as clients choose their priorities and often their tenants

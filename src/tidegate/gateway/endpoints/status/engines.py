@@ -48,13 +48,15 @@ def read_engine(worker: Worker, dispatcher: Dispatcher, now: float) -> EngineRea
     engine, settings = worker.engine, dispatcher.settings
     load = _load(engine, settings, now)
     pacer, learned = engine.pacer, _learned_limits(engine, dispatcher, now)
-    gap_s, mirror = pacer.gap_s(), dispatcher.prefixes.mirror(engine)
+    mirror = dispatcher.prefixes.mirror(engine)
+    # Until it has served, its costs are only borrowed from engines like it.
+    gap_s, token_s = (pacer.gap_s(), pacer.costs.token_s) if pacer.learner.own_timings else (None, None)
     return EngineReading(
         url=worker.url,
         role=engine.role,
         dialect=worker.dialect.name,
         models=[card.name for card in engine.info.models],
-        state=_state(engine, now),
+        state=state_of(engine, now),
         problem=worker.problem,
         load=load,
         report_age_s=now - engine.last_snapshot.received_s if engine.last_snapshot else None,
@@ -65,7 +67,7 @@ def read_engine(worker: Worker, dispatcher: Dispatcher, now: float) -> EngineRea
         unlimited={each.name: each.used for each in learned if each.most == math.inf},
         utilization=utilization(engine, dispatcher, now),
         held_by=held_by(engine, dispatcher),
-        prefill_tokens_per_s=1 / pacer.costs.token_s if pacer.costs.token_s else None,
+        prefill_tokens_per_s=1 / token_s if token_s else None,
         decode_tokens_per_s=max(1, min(engine.sequences, pacer.ceiling.sequences)) / gap_s if gap_s else None,
         resident_sessions=sum(1 for _ in mirror.residents(now)),
         cache_tokens=round(mirror.capacity.tokens) if mirror.capacity.is_known else None,
@@ -93,7 +95,7 @@ def utilization(engine: EngineState, dispatcher: Dispatcher, now: float) -> floa
     return min(1.0, max((limit.used / limit.most for limit in limits), default=0.0))
 
 
-def _state(engine: EngineState, now: float) -> str:
+def state_of(engine: EngineState, now: float) -> str:
     if engine.draining:
         return "draining"
     if not engine.ready:

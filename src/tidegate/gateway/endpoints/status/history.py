@@ -7,6 +7,7 @@ from time import monotonic
 from msgspec import Struct
 
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.gateway.endpoints.status.checkup import Checkup
 from tidegate.gateway.endpoints.status.demand import DemandMeter
 from tidegate.gateway.observe.counters import Counters
 
@@ -27,11 +28,12 @@ class Moment(Struct, gc=False):
 
 
 class History:
-    """Owns the recent moments, and the demand meter that is sampled with them."""
+    """Owns the recent moments and the demand meter, and runs the checkup with each sample."""
 
-    def __init__(self, core: Dispatcher, counters: Counters) -> None:
+    def __init__(self, core: Dispatcher, counters: Counters, checkup: Checkup) -> None:
         self.moments: deque[Moment] = deque(maxlen=KEPT_SAMPLES)
         self.demand = DemandMeter(core)
+        self.checkup = checkup
         self._core, self._counters = core, counters
         asyncio.get_running_loop().call_soon(self._sample)
 
@@ -51,3 +53,4 @@ class History:
         )
         self.moments.append(moment)
         self.demand.sample(counters.by_model, now)
+        self.checkup.run(now)

@@ -6,31 +6,24 @@ const SMOOTHED_SAMPLES = 5;
 const HIT_RATE_SAMPLES = 60;
 const SHORTEST_CHART_S = 60;
 const TONES = ["bad", "warn", "violet", "tide", "good", "faint"];
-const STATE_TONES = { ready: "good", draining: "warn" };
-const CAUSES = {
-  prefill: "enough prompts are being read to keep the engine busy",
-  engine_queue: "one more request would wait in the engine's own queue",
-  slots: "every sequence slot is taken",
-  kv: "the KV cache has no room for the next prompt",
-  streams: "one more request would slow the running answers too much",
-  reserved: "room is being made for an earlier, larger request",
-  cache: "an agent's history would evict others that are about to return",
-  busy: "the engine has just refused or failed a request",
-  breaker: "the engine keeps failing, and its breaker is open",
-  no_engine: "no engine is ready",
-};
+const STATE_TONES = { ready: "good", healthy: "good", draining: "warn", warning: "warn" };
+const NOTABLE_SHARE = 0.05; // from which a row stands out
+
+let shown = null; // the last figures, and when they came
 
 const byId = (id) => document.getElementById(id);
 const words = (name) => name.replaceAll("_", " ");
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
-const amount = (number) => (number === null ? "–" : compact(number));
+const counted = (count, noun) => `${compact(count)} ${noun}${count === 1 ? "" : "s"}`;
+const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
+const amount = (number) => (number === null ? "unknown" : compact(number));
 const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 
 function duration(seconds) {
-  if (seconds === null) return "–";
+  if (seconds === null) return "unknown";
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 120) return `${compact(seconds)} s`;
+  if (seconds < 120) return `${compact(seconds < 10 ? seconds : Math.round(seconds))} s`;
   return seconds < 7200 ? `${compact(seconds / 60)} min` : `${compact(seconds / 3600)} h`;
 }
 
@@ -54,13 +47,37 @@ function bar(share, tone) {
   return html("span", `bar ${tone}`, filling);
 }
 
+// What has selected text in it is left as it is, so that the text can be copied.
+function fill(id, ...children) {
+  const [node, selection] = [byId(id), getSelection()];
+  const isSelected = !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
+  node.classList.toggle("paused", isSelected);
+  node.title = isSelected ? "Not updated while its text is selected" : "";
+  if (!isSelected) patch(node, children);
+}
+
+// Only what has changed is replaced, so that a drag or a double click does not lose its text.
+function patch(parent, children) {
+  for (const extra of [...parent.childNodes].slice(children.length)) extra.remove();
+  children.forEach((child, n) => {
+    const [old, fresh] = [parent.childNodes[n], typeof child === "string" ? new Text(child) : child];
+    if (!old) parent.append(fresh);
+    else if (old.cloneNode().isEqualNode(fresh.cloneNode())) patch(old, [...fresh.childNodes]);
+    else old.replaceWith(fresh);
+  });
+}
+
 // A heading that starts with "#" is that of a column of numbers.
-function fillTable(id, headings, rows, ifEmpty) {
-  const kinds = headings.map((heading) => (heading.startsWith("#") ? "number" : ""));
-  const row = (tag, cells) => html("tr", "", ...cells.map((cell, n) => html(tag, kinds[n], ...[cell].flat())));
-  if (!rows.length) return byId(id).replaceChildren(html("tr", "", html("th", "", ifEmpty)));
-  const head = row("th", headings.map((heading) => heading.replace("#", "")));
-  byId(id).replaceChildren(head, ...rows.map((cells) => row("td", cells)));
+function fillTable(id, headings, rows, footnote) {
+  const cell = (tag, content, n) => {
+    const node = html(tag, headings[n].startsWith("#") ? "number" : "", ...[content].flat());
+    node.dataset.label = headings[n].replace("#", "");
+    return node;
+  };
+  const head = html("tr", "head", ...headings.map((heading, n) => cell("th", heading.replace("#", ""), n)));
+  const body = rows.map((cells) => html("tr", "", ...cells.map((content, n) => cell("td", content, n))));
+  const foot = html("tr", "", Object.assign(html("th", "", footnote), { colSpan: headings.length }));
+  fill(id, ...(rows.length ? [head, ...body] : []), ...(footnote ? [foot] : []));
 }
 
 // The rate of a counter at each moment, over the few samples before it.
@@ -77,7 +94,7 @@ function roundUp(number) {
 }
 
 // Each layer lies on those before it.
-function drawChart(id, history, layers) {
+function drawChart(id, history, layers, ageS) {
   const [left, right, top, bottom] = [40, 372, 8, 112];
   const endS = history.at(-1).time_s;
   const spanS = Math.max(SHORTEST_CHART_S, endS - history[0].time_s);
@@ -95,66 +112,93 @@ function drawChart(id, history, layers) {
     svg("polyline", { class: tone, points: points(n + 1).join(" ") }),
   ]);
   const axis = [
-    svg("text", { x: left, y: bottom + 15 }, `${duration(Math.round(spanS))} ago`),
-    svg("text", { x: right, y: bottom + 15, "text-anchor": "end" }, "now"),
+    svg("text", { x: left, y: bottom + 15 }, `${duration(Math.round(spanS + ageS))} ago`),
+    svg("text", { x: right, y: bottom + 15, "text-anchor": "end" }, ageS ? `${duration(ageS)} ago` : "now"),
   ];
   const attributes = { class: "chart", viewBox: "0 0 374 134", role: "img", "aria-label": id };
-  byId(id).replaceChildren(
+  fill(
+    id,
     svg("svg", attributes, ...grid, ...areas.reverse().flat(), ...axis),
     html("div", "legend", ...layers.map(({ name, tone }) => html("span", tone, name))),
   );
 }
 
-function showTrends(status) {
-  const { history } = status;
+function showTrends({ history }, ageS) {
   const good = rates(history, (moment) => moment.good_tokens);
   const wasted = rates(history, (moment) => moment.tokens - moment.good_tokens);
   const refusals = Object.keys(history.at(-1).refusals)
     .map((reason, n) => ({
-      name: words(reason),
+      name: reason === "deadline" ? "would be late (deadline)" : words(reason),
       tone: TONES[n % TONES.length],
       values: rates(history, (moment) => moment.refusals[reason] ?? 0),
     }))
     .filter((layer) => sum(layer.values));
-  drawChart("goodput", history, [
+  const goodput = [
     { name: "in time", tone: "good", values: good },
     { name: "late or cut short", tone: "faint", values: wasted },
-  ]);
-  drawChart("refusals", history, refusals);
-  drawChart("depth", history, [{ name: "waiting", tone: "tide", values: history.map((each) => each.waiting) }]);
-  showTiles(status, good.at(-1), wasted.at(-1), sum(refusals.map((layer) => layer.values.at(-1))));
+  ];
+  drawChart("goodput", history, goodput, ageS);
+  drawChart("refusals", history, refusals, ageS);
+  drawChart("depth", history, [{ name: "waiting", tone: "tide", values: history.map((each) => each.waiting) }], ageS);
 }
 
-function showTiles(status, good, wasted, refused) {
+const hasTargets = (status) => Boolean(status.ttft_slo_ms || status.tpot_slo_ms);
+
+function showFindings(status) {
+  const card = (tone, title, when, ...lines) =>
+    html("article", `card ${tone}`, html("h2", "", title, " ", html("small", "", when)), ...lines);
+  const { findings, feasible_targets: feasible } = status.diagnosis;
+  const cards = findings.map(({ kind, severity, problem, remedy, began_secs_ago: began, ended_secs_ago: ended }) =>
+    card(
+      ended === null ? (STATE_TONES[severity] ?? "bad") : "faint",
+      capitalized(words(kind)),
+      ended === null ? `for ${duration(Math.max(1, began))}` : `last seen ${duration(ended)} ago`,
+      html("p", "", problem),
+      html("p", "remedy", remedy),
+    ),
+  );
+  if (!findings.length) cards.push(card("good", "Nothing is wrong", "in the last minute"));
+  if (!hasTargets(status)) {
+    const lines = Object.entries(feasible).map(([model, { advice }]) => html("p", "", `${model}: ${advice}`));
+    const otherwise = html("p", "muted", "Once some answers have been measured, feasible ones are named here.");
+    cards.push(card("tide", "No general target is set", "", ...(lines.length ? lines : [otherwise])));
+  }
+  fill("findings", ...cards);
+}
+
+function showTiles(status) {
   const tile = (name, value, note, tone = "") =>
     html("div", `card ${tone}`, html("small", "", name), html("strong", "", value), html("small", "", note));
-  const [model, demand] = Object.entries(status.demand).sort((a, b) => b[1] - a[1])[0] ?? ["no model yet", 0];
+  const { all, engines } = status.last_minute;
+  const [model, demand] = Object.entries(status.demand).sort((a, b) => b[1] - a[1])[0] ?? ["no model yet", null];
   const longestS = Math.max(0, ...status.queue.map((group) => group.longest_wait_s));
-  const ready = status.engines.filter((engine) => engine.state === "ready").length;
+  const ready = engines.filter((engine) => engine.state === "ready").length;
   const resident = sum(status.engines.map((engine) => engine.resident_sessions));
   const recent = status.history.slice(-HIT_RATE_SAMPLES);
   const gained = (counter) => recent.at(-1)[counter] - recent[0][counter];
-  byId("tiles").replaceChildren(
-    tile("Demand over capacity", `${demand.toFixed(2)}×`, model, demand > 1 ? "warn" : ""),
-    tile("Goodput", amount(good), `tokens a second, ${percent(good, good + wasted)} of all`),
-    tile("Running", amount(status.running), `on ${ready} of ${status.engines.length} engines`),
-    tile("Waiting", amount(status.waiting), status.waiting ? `for up to ${duration(longestS)}` : "requests"),
-    tile("Refused", amount(refused), "requests a second", refused ? "bad" : ""),
+  const ofAll = `of ${counted(all.requests, "request")} in the last minute`;
+  fill(
+    "tiles",
+    tile(hasTargets(status) ? "In time" : "Answered", percent(all.in_time, all.requests), ofAll),
+    tile("Refused", percent(all.refused, all.requests), ofAll, all.refused > NOTABLE_SHARE * all.requests ? "bad" : ""),
+    tile("Demand / capacity", demand === null ? "unknown" : `${demand.toFixed(2)}×`, model, demand > 1 ? "warn" : ""),
+    tile("Running", amount(status.running), `with ${ready} of ${counted(engines.length, "engine")} ready`),
+    tile("Waiting", amount(status.waiting), status.waiting ? `for up to ${duration(longestS)}` : "at this moment"),
     tile("Resident sessions", amount(resident), `${amount(status.waiting_sessions)} more wait for room`),
     tile("Cache hits", percent(gained("cache_hit_tokens"), gained("cache_query_tokens")), "in the last minute"),
   );
 }
 
-function showHolds({ holds, waiting }) {
-  const items = holds.map(({ model, cause, engines }) => {
-    const where = engines ? `${model}, ${engines} ${engines > 1 ? "engines" : "engine"}` : model;
-    const pill = html("span", `pill ${engines ? "warn" : "bad"}`, cause);
-    return html("li", "", pill, `${where}: ${CAUSES[cause] ?? "this cap is reached"}.`);
+function showHolds({ holds, waiting, last_minute: minute }) {
+  const isListed = ({ model, cause }) => minute.holds.some((hold) => hold.model === model && hold.cause === cause);
+  const items = [...minute.holds, ...holds.filter((hold) => !isListed(hold))].map((hold) => {
+    const extent = hold.requests ? counted(hold.requests, "request") : counted(hold.engines, "engine");
+    return html("li", "", html("span", "pill warn", hold.cause), `${hold.model}, ${extent}: ${hold.meaning}.`);
   });
-  const otherwise = waiting
-    ? "No engine is full. Requests wait for one that holds their prefix, or that can meet their target."
-    : "Nothing waits.";
-  byId("holds").replaceChildren(...(items.length ? items : [html("li", "muted", otherwise)]));
+  let otherwise = "No request was held back for long.";
+  if (minute.all.refused) otherwise = `No engine is full. Requests are ${minute.all.trouble}.`;
+  else if (waiting) otherwise = "Requests wait for an engine that holds their prefix, or that can meet their target.";
+  fill("holds", ...(items.length ? items : [html("li", "muted", otherwise)]));
 }
 
 function engineRow(engine) {
@@ -164,44 +208,66 @@ function engineRow(engine) {
     const tone = engine.held_by.includes(name) || used >= most ? "warn" : "tide";
     return html("div", "meter", html("div", "", label, reading), bar(used / most, tone));
   };
-  const kind = [engine.dialect, engine.role.replace("plain", ""), engine.models.slice(0, 3).join(", ")];
+  const kind = [engine.dialect, engine.role.replace("plain", ""), engine.models.join(", ")].filter(Boolean);
+  const error = engine.last_error ? [html("small", "note bad", engine.last_error)] : [];
   return [
-    [engine.url, html("small", "", engine.problem ?? kind.filter(Boolean).join(" · "))],
+    [engine.url, html("small", "", engine.models.length ? kind.join(" · ") : "models unknown"), ...error],
     html("span", `pill ${STATE_TONES[engine.state] ?? "bad"}`, words(engine.state)),
     html("div", "meters", ...engine.limits.map(meter)),
+    amount(engine.answers),
+    amount(engine.failures),
     amount(engine.prefill_tokens_per_s),
     amount(engine.decode_tokens_per_s),
     duration(engine.report_age_s),
   ];
 }
 
-function showTables({ engines, queue, tenants }) {
-  const largest = Math.max(...queue.map((group) => group.requests));
+function trafficRow(row) {
+  const isRefused = row.refused_now > NOTABLE_SHARE * row.requests_now;
+  const isHit = isRefused || row.requests - row.in_time > NOTABLE_SHARE * row.requests;
+  const notes = [];
+  if (row.ready_engines === 0) notes.push(html("small", "note bad", "no engine is ready"));
+  else if (row.trouble) notes.push(html("small", isHit ? "note bad" : "", row.trouble));
+  return [
+    [row.name, ...notes],
+    amount(row.requests),
+    percent(row.in_time, row.requests),
+    percent(row.refused, row.requests),
+    html("span", isRefused ? "note bad" : "", percent(row.refused_now, row.requests_now)),
+  ];
+}
+
+function showTables(status) {
+  const { queue, last_minute: minute } = status;
+  const traffic = ["#Requests", hasTargets(status) ? "#In time" : "#Answered", "#Refused", "#Refused now"];
+  const more = minute.more_tenants ? `And ${minute.more_tenants} more, in less trouble.` : "";
+  const noTenants = minute.tenants.length ? "" : "No request has ended in the last minute.";
+  fillTable("tenants", ["Tenant", ...traffic], minute.tenants.map(trafficRow), more || noTenants);
+  fillTable("models", ["Model", ...traffic], minute.models.map(trafficRow), minute.models.length ? "" : "None is known.");
+
   const queueRow = (group) => [
-    `${group.priority ?? "any"}${group.batch ? " (batch)" : ""}`,
     group.tenant,
-    bar(group.requests / largest, "tide"),
+    `${group.priority ?? "any"}${group.batch ? " (batch)" : ""}`,
     amount(group.requests),
     duration(group.longest_wait_s),
   ];
-  const tenantRow = ([name, totals]) => [
-    name,
-    amount(totals.requests),
-    percent(totals.good_requests, totals.requests),
-    percent(totals.refused, totals.requests),
-    amount(totals.prompt_tokens + totals.output_tokens),
-  ];
-  const engineHeadings = ["Engine", "State", "Load against limits", "#Prefill tok/s", "#Decode tok/s", "#Report age"];
-  fillTable("engines", engineHeadings, engines.map(engineRow), "No engine is named yet.");
-  fillTable("queue", ["Priority", "Tenant", "", "#Requests", "#Longest wait"], queue.map(queueRow), "Nothing waits.");
-  const tenantHeadings = ["Tenant", "#Requests", "#In time", "#Refused", "#Tokens"];
-  fillTable("tenants", tenantHeadings, Object.entries(tenants).map(tenantRow), "No request has ended yet.");
+  const queueHeadings = ["Tenant", "#Priority", "#Requests", "#Longest wait"];
+  const empty = minute.all.refused_now ? "The queue is empty, as requests are refused at once." : "The queue is empty.";
+  fillTable("queue", queueHeadings, queue.map(queueRow), queue.length ? "" : empty);
+
+  const errors = minute.errors.map((row) => [capitalized(words(row.kind)), amount(row.requests), row.last_error]);
+  fillTable("errors", ["Kind", "#Requests", "Last error"], errors, errors.length ? "" : "None.");
+
+  const readings = new Map(status.engines.map((engine) => [engine.url, engine]));
+  const engines = minute.engines.map((row) => engineRow({ ...readings.get(row.url), ...row }));
+  const figures = ["#Answers", "#Failures", "#Prefill tok/s", "#Decode tok/s", "#Report age"];
+  fillTable("engines", ["Engine", "State", "Load against limits", ...figures], engines, engines.length ? "" : "None is named.");
 }
 
 function showState(state, problem) {
-  byId("state").textContent = words(state);
+  fill("state", words(state));
   byId("state").className = `pill ${STATE_TONES[state] ?? "bad"}`;
-  byId("problem").textContent = problem;
+  fill("problem", problem || "");
   byId("problem").hidden = !problem;
   byId("board").classList.toggle("stale", state === "unreachable");
 }
@@ -212,18 +278,32 @@ function show(status) {
     status.tpot_slo_ms && `${duration(status.tpot_slo_ms / 1000)} between tokens`,
     `up for ${duration(status.uptime_s)}`,
   ];
-  byId("about").textContent = about.filter(Boolean).join(" · ");
-  showState(status.state, status.reload_problem && `The last reload was refused: ${status.reload_problem}`);
-  showTrends(status);
+  const { health } = status.diagnosis;
+  shown = { status, at: new Date() };
+  fill("about", about.filter(Boolean).join(" · "));
+  showState(status.state === "draining" || (status.state !== "ready" && health === "healthy") ? status.state : health);
+  showFindings(status);
+  showTiles(status);
+  showTrends(status, 0);
   showHolds(status);
   showTables(status);
+}
+
+function showSilence() {
+  if (!shown) return showState("unreachable", "The gateway does not answer.");
+  const ageS = Math.max(1, Math.round((new Date() - shown.at) / 1000));
+  const time = shown.at.toLocaleTimeString();
+  showState("unreachable", `The gateway does not answer. These figures are ${duration(ageS)} old, from ${time}.`);
+  fill("about");
+  if (!shown.status.diagnosis.findings.length) fill("findings");
+  showTrends(shown.status, ageS);
 }
 
 // Returns whether to ask again. After a 401, the form does.
 async function refresh() {
   const key = sessionStorage.getItem("key");
   const headers = key ? { authorization: `Bearer ${key}` } : {};
-  const answer = await fetch("status.json", { headers, signal: AbortSignal.timeout(10 * POLL_MS) });
+  const answer = await fetch("status.json", { headers, signal: AbortSignal.timeout(5 * POLL_MS) });
   const body = await answer.json();
   byId("board").hidden = !answer.ok;
   byId("login").hidden = answer.status !== 401;
@@ -240,8 +320,8 @@ async function refresh() {
 }
 
 async function poll() {
-  const goesOn = await refresh().catch((error) => {
-    showState("unreachable", `The gateway does not answer (${error.message}).`);
+  const goesOn = await refresh().catch(() => {
+    showSilence();
     return true;
   });
   if (goesOn) setTimeout(poll, POLL_MS);

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import structs
 
 from tidegate.config.serve import ServeConfig
+from tidegate.core.diagnosis import words
 from tidegate.core.dispatcher import Dispatcher
 from tidegate.core.placement.holds import Hold
 from tidegate.core.placement.route import Line
@@ -24,6 +25,7 @@ from tidegate.gateway.endpoints.health import Health
 from tidegate.gateway.endpoints.status.census import Census, CensusTaker
 from tidegate.gateway.endpoints.status.engines import read_engines
 from tidegate.gateway.endpoints.status.history import History
+from tidegate.gateway.endpoints.status.last_minute import last_minute
 from tidegate.gateway.http.messages import JSON_TYPE, HttpRequest, Reply, text_header_lines
 from tidegate.gateway.observe.counters import Counters
 from tidegate.gateway.relay.keys import Keyring
@@ -57,9 +59,12 @@ class StatusPage:
     async def figures(self, http: HttpRequest) -> Reply:
         census = await self.census.take()
         core, health, now = self.core, self.health, monotonic()
+        doctor = self.history.checkup.doctor
         tenants = sorted(self.counters.by_tenant.items(), key=lambda item: -item[1].requests)
         values = {
             "state": "draining" if health.stopping else "ready" if health.is_ready() else "no_engine",
+            "diagnosis": doctor.diagnosis,
+            "last_minute": last_minute(core, doctor, self.workers, self.counters.rejections, now),
             "uptime_s": int(time.time()) - health.started_at,
             "reload_problem": health.reload_problem,
             "ttft_slo_ms": self.config.ttft_slo_ms,
@@ -98,7 +103,7 @@ def _holds(core: Dispatcher) -> list[dict[str, Any]]:
         {(route.model.card.name, Reason.NO_ENGINE): 0 for route in routes if not route.has_engine()}
     )
     return [
-        {"model": model, "cause": cause, "engines": count}
+        {"model": model, "cause": cause, "meaning": words.cause(cause), "engines": count}
         for (model, cause), count in sorted(engines.items())[:MAX_ROWS]
     ]
 
