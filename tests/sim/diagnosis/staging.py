@@ -1,0 +1,42 @@
+"""Runs in virtual time with a doctor who looks once a second, as the server's does."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from tidegate.core.diagnosis.doctor import Doctor
+from tidegate.sim.simulation import Simulation
+
+
+def examined(run, until_s):
+    """Plays the run, and returns the diagnosis of each second."""
+    doctor, diagnoses = Doctor(run.core), []
+
+    def examine():
+        diagnoses.append(doctor.examine(run.clock.now))
+        run.clock.after(1, examine)
+
+    run.clock.after(1, examine)
+    while len(diagnoses) < until_s:
+        run.clock.advance()
+    return diagnoses
+
+
+def diagnosed(scenario, rows, until_s=None):
+    rows = sorted(rows, key=lambda row: row.arrival_s)
+    return examined(Simulation(scenario, rows), until_s or int(rows[-1].arrival_s))
+
+
+def first_kinds(diagnoses):
+    return {diagnosis.findings[0].kind if diagnosis.findings else None for diagnosis in diagnoses}
+
+
+def acted_on(scenario, finding):
+    """The scenario with the finding's numbers put in."""
+    change, config = dict(finding.change), scenario.config
+    engines = scenario.engines + change.pop("more_engines", 0)
+    change.pop("tenant_requests_per_s", None)
+    change = {str(key): round(value) for key, value in change.items()}
+    if finding.kind == "tenant_limit":
+        change = {"tenants": {finding.tenant: structs.replace(config.tenants[finding.tenant], **change)}}
+    return replace(scenario, engines=engines, config=structs.replace(config, **change))
