@@ -6,10 +6,15 @@ import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
 import psutil
 import pytest
+from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel, Field
 
 from tests.support.processes import running, wait_until
 from tests.support.programs import require
@@ -94,6 +99,42 @@ async def test_calls_for_two_choices_get_two_each(two_slots):
         )
         for answer in await asyncio.gather(*calls):
             assert [choice.index for choice in answer.choices] == [0, 1]
+
+
+class Capital(BaseModel):
+    city: str = Field(max_length=12)
+    continent: Literal["Europe", "Asia"]
+
+
+def test_the_openai_client_parses_answers_and_streamed_calls(two_slots):
+    completions = client_of(two_slots).chat.completions
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    options = {"model": MODEL, "messages": question, "temperature": 0, "max_tokens": 60}
+    assert completions.parse(response_format=Capital, **options).choices[0].message.parsed.city == "Paris"
+    tools = [openai.pydantic_function_tool(Capital)]
+    with completions.stream(
+        tools=tools, tool_choice="required", parallel_tool_calls=False, **options
+    ) as stream:
+        (choice,) = stream.get_final_completion().choices
+    assert choice.finish_reason == "tool_calls"
+    assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Capital)
+
+
+def test_a_langchain_tool_loop(two_slots):
+    @tool
+    def temperature(city: Literal["Paris", "Tokyo"]) -> str:
+        """Tells how warm it is in a city."""
+        return f"It is 37 degrees in {city}."
+
+    model = ChatOpenAI(
+        model=MODEL, base_url=f"{two_slots.url}/v1", api_key="unused", temperature=0, max_tokens=30
+    )
+    messages = [HumanMessage("How warm is it in Tokyo?")]
+    messages.append(model.bind_tools([temperature], tool_choice="any").invoke(messages))
+    (call,) = messages[-1].tool_calls
+    assert (call["name"], call["args"]) == ("temperature", {"city": "Tokyo"})
+    messages.append(temperature.invoke(call))
+    assert "37" in model.bind_tools([temperature]).invoke(messages).content
 
 
 def test_an_urgent_latecomer_displaces_the_worst_waiter_and_goes_first(two_slots):

@@ -23,6 +23,11 @@ class Family:
     result: str = "{{ m.content }}"
 
     @property
+    def made(self):
+        """The calls that come of the script. A model with no format of its own makes one at a time."""
+        return CALLS if self.calls else CALLS[:1]
+
+    @property
     def template(self):
         if not self.calls:
             return TEMPLATE

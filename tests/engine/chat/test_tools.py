@@ -52,7 +52,11 @@ async def test_parallel_calls_with_or_without_reasoning(served, family, options)
     for thought, reasoning in [("", None), (THOUGHT, "Hm, {so}.")]:
         script = family.script.removeprefix("<|python_tag|>") if thought else family.script
         choice = await answer(served, thought + script, **options)
-        assert (calls_of(choice), choice.message.content, choice.finish_reason) == (CALLS, None, "tool_calls")
+        assert (calls_of(choice), choice.message.content, choice.finish_reason) == (
+            family.made,
+            None,
+            "tool_calls",
+        )
         assert getattr(choice.message, "reasoning_content", None) == reasoning
 
 
@@ -68,13 +72,13 @@ async def test_calls_stream_as_openai_streams_them(served, family):
         assert "".join(getattr(each.delta, "reasoning", "") for each in own) == "Hm, {so}."
         assert not any(each.delta.content for each in own)
         parts = [call for each in own for call in each.delta.tool_calls or ()]
-        for number, (name, arguments) in enumerate(CALLS):
+        for number, (name, arguments) in enumerate(family.made):
             head, *rest = [part for part in parts if part.index == number]
             assert (head.type, head.function.name, head.function.arguments) == ("function", name, "")
             assert len(rest) > 5 and {(part.id, part.function.name) for part in rest} == {(None, None)}
             assert json.loads("".join(part.function.arguments for part in rest)) == arguments
             ids.add(head.id)
-    assert len(ids) == 4
+    assert len(ids) == 2 * len(family.made)
 
 
 @pytest.mark.parametrize("options", [{"parallel_tool_calls": False}, {"tool_choice": WEATHER}])
@@ -86,7 +90,7 @@ async def test_one_call_only(served, family, options):
 async def test_the_grammar_overrules_the_model(served, family):
     unwilling = await answer(served, THOUGHT + "No.", tools=TOOLS[:1], tool_choice="required")
     mistaken = await answer(served, family.script.replace("Paris", "Perth"), tools=STRICT)
-    assert (calls_of(unwilling), calls_of(mistaken)) == (CALLS[:1], CALLS)
+    assert (calls_of(unwilling), calls_of(mistaken)) == (CALLS[:1], family.made)
 
 
 @pytest.mark.parametrize("tools", [TOOLS, STRICT])
@@ -104,7 +108,7 @@ async def test_auto_may_answer_in_text(served, family, tools):
 
 
 async def test_tools_beside_a_schema_give_either(served, family):
-    assert calls_of(await answer(served, family.script, response_format=CITY)) == CALLS
+    assert calls_of(await answer(served, family.script, response_format=CITY)) == family.made
     for response_format, script in [
         (CITY, '{"city": "Perth"}'),
         ({"type": "json_object"}, '{"city": "Paris"}'),
@@ -139,10 +143,11 @@ async def test_the_model_sees_earlier_calls_and_their_results(served, family):
     ]
     results = [{"role": "tool", "tool_call_id": f"call_{at}", "content": f"result {at}"} for at in range(3)]
     history = [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
-    prompt = await prompt_of(served, history, tools=TOOLS)
+    prompt = await prompt_of(served, history, tools=TOOLS, tool_choice="required")
     assert re.search(r'Does weather.*Hello.*note.*\{"a": 1\}.*note.*\{\}.*note.*cut', prompt, re.DOTALL)
     assert re.findall(r"result (\d)", prompt) == ["0", "1", "2"]
     assert ("You can use these tools" in prompt) == (not family.calls)
+    assert ("Does note" in await prompt_of(served, history, tools=TOOLS)) == bool(family.calls)
     short_ids = re.findall(r"result \d#(\w{9})", prompt)
     assert [prompt.count(each) for each in short_ids] == [2] * 3 * ("[TOOL_CALLS]" in family.markers)
 
@@ -177,7 +182,9 @@ async def test_only_a_strict_or_forced_tool_is_refused_for_its_schema(served, fa
         return [{"type": "function", "function": function}, TOOLS[1]]
 
     odd, broken = {"type": "string", "format": "town"}, {"$ref": "#/nowhere"}
-    assert calls_of(await answer(served, family.script, tools=tools(odd), tool_choice="required")) == CALLS
+    assert (
+        calls_of(await answer(served, family.script, tools=tools(odd), tool_choice="required")) == family.made
+    )
     assert calls_of(await answer(served, family.script, tools=tools(broken), parallel_tool_calls=False))
     with pytest.raises(openai.BadRequestError, match=r"tools\[0\].*town"):
         await answer(served, "", tools=tools(odd, strict=True))

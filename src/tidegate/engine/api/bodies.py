@@ -115,11 +115,6 @@ class Body(Struct, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=1024)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
 
-    def offered_tools(self, may_call_unasked: bool) -> list[Tool]:
-        """A model that may call none is not told of them, or it would write calls as text."""
-        is_off = self.tool_choice == "none" or (self.tool_choice == "auto" and not may_call_unasked)
-        return [] if is_off else self.tools
-
 
 class GenerationBody(Body, kw_only=True):
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0

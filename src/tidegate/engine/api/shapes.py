@@ -4,8 +4,17 @@ from typing import Any
 
 import msgspec
 
-from tidegate.engine.api.bodies import ChatCompletionBody, CompletionBody, Function, NamedTool, ResponseFormat
-from tidegate.engine.chat.formats import REASONING_END, REASONING_START
+from tidegate.engine.api.bodies import (
+    Body,
+    ChatCompletionBody,
+    CompletionBody,
+    Function,
+    Message,
+    NamedTool,
+    ResponseFormat,
+    Tool,
+)
+from tidegate.engine.chat.formats import PLAIN, REASONING_END, REASONING_START
 from tidegate.engine.chat.grammar import Schema, Shape
 from tidegate.engine.chat.reader import Layout
 from tidegate.engine.loaded import LoadedModel
@@ -22,12 +31,14 @@ def shape_of(body: ChatCompletionBody | CompletionBody, model: LoadedModel) -> S
     if isinstance(body, ChatCompletionBody) and (tools := _callable(body, model)):
         must_call = body.tool_choice != "auto"
         is_free = model.template.knows_tools and body.parallel_tool_calls and not shape.content
+        # A model with no format of its own never learned when to stop calling.
+        may_call_many = body.parallel_tool_calls and model.template.call_format is not PLAIN
         if must_call or not is_free or any(tool.strict for tool in tools.values()):
             shape = Shape(
                 content=None if must_call else shape.content,
                 arguments={tool.name: _arguments_schema(tool, at, must_call) for at, tool in tools.items()},
                 must_call=must_call,
-                may_call_many=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool),
+                may_call_many=may_call_many and not isinstance(body.tool_choice, NamedTool),
             )
     size = sum(len(msgspec.json.encode(schema.value)) for schema in shape.schemas)
     if size > MAX_SCHEMA_BYTES:
@@ -53,9 +64,18 @@ def layout_of(body: ChatCompletionBody | CompletionBody, prompt: list[int], mode
     )
 
 
+def offered_tools(body: Body, messages: list[Message], model: LoadedModel) -> list[Tool]:
+    """A model that may call none is not told of them, or it would write calls as text."""
+    if body.tool_choice == "auto":
+        # Untrained for tools, a model copies its last call, and the client's loop never ends.
+        would_repeat = model.template.call_format is PLAIN and messages[-1].role == "tool"
+        return body.tools if model.calls_tools_unasked and not would_repeat else []
+    return [] if body.tool_choice == "none" else body.tools
+
+
 def _callable(body: ChatCompletionBody, model: LoadedModel) -> dict[int, Function]:
     """By their places in `tools`."""
-    tools = {at: tool.function for at, tool in enumerate(body.offered_tools(model.calls_tools_unasked))}
+    tools = {at: tool.function for at, tool in enumerate(offered_tools(body, body.messages, model))}
     if len({tool.name for tool in tools.values()}) < len(tools):
         raise ApiError(400, "Two of the `tools` have the same name.", "tools")
     if isinstance(choice := body.tool_choice, NamedTool):

@@ -89,7 +89,7 @@ MISTRAL_ARGS = replace(
     head_pattern=rf"{_NAME}(?:\[CALL_ID\]\w{{0,64}})?\[ARGS\]{SPACE}\{{",
     tail_pattern="",
 )
-FAMILIES = (HERMES, MISTRAL_LIST, MISTRAL_ARGS, LLAMA)  # Llama's last: any call in JSON looks like it
+FAMILIES = (HERMES, MISTRAL_LIST, MISTRAL_ARGS, LLAMA)
 
 MARKERS = frozenset(
     {

@@ -61,8 +61,11 @@ class ChatTemplate:
 
 
 def _is_spelled_in(text: str, call_format: CallFormat) -> bool:
-    opening = "" if call_format.is_marker_optional else call_format.opening_pattern
-    return bool(regex.search(opening + call_format.head_pattern + r'\s*"word":\s*"PROBE_CALL"', text))
+    if call_format.is_marker_optional:  # nothing but its very words tells it from other JSON
+        return call_format.spell([("probe", _dump(_PROBE_CALL["arguments"]))]).replace(
+            " ", ""
+        ) in text.replace(" ", "")
+    return bool(regex.search(call_format.opening_pattern + call_format.head_pattern + r'\s*"word"', text))
 
 
 def _with_short_ids(message: Json) -> Json:
@@ -112,6 +115,8 @@ def _in_words(messages: list[Json], tools: list[Json], call_format: CallFormat) 
         listing = "\n".join(_dump(tool["function"]) for tool in tools)
         example = call_format.spell([("TOOL", '{"PARAMETER": VALUE}')])
         turns[0][1].insert(0, f"You can use these tools:\n{listing}\nTo use one, answer with:\n{example}\n")
+    elif follows_result:
+        turns[-1][1].append("Now answer me in plain words.")  # or a small model writes its call again
     return [message | {"content": "\n".join(filter(None, texts))} for message, texts in turns]
 
 
