@@ -62,17 +62,15 @@ class ChatTemplate:
 
 def _is_spelled_in(text: str, call_format: CallFormat) -> bool:
     if call_format.is_marker_optional:  # nothing but its very words tells it from other JSON
-        return call_format.spell([("probe", _dump(_PROBE_CALL["arguments"]))]).replace(
-            " ", ""
-        ) in text.replace(" ", "")
+        call = call_format.spell([("probe", _dump(_PROBE_CALL["arguments"]))])
+        return call.replace(" ", "") in text.replace(" ", "")
     return bool(regex.search(call_format.opening_pattern + call_format.head_pattern + r'\s*"word"', text))
 
 
 def _with_short_ids(message: Json) -> Json:
     if "tool_calls" in message:
-        return message | {
-            "tool_calls": [each | {"id": short_id(each["id"])} for each in message["tool_calls"]]
-        }
+        calls = [call | {"id": short_id(call["id"])} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
     if "tool_call_id" in message:
         return message | {"tool_call_id": short_id(message["tool_call_id"])}
     return message
