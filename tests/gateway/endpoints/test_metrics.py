@@ -113,6 +113,9 @@ async def test_the_dashboard_and_the_docs_name_real_series(serve, engine, sqlite
     requests = [gateway.ask(), gateway.ask()]
     await gateway.until_metric("engine_held", 1)
     await gateway.until_metric("demand_ratio", bool)
+    gateway.config_path.write_text("{")
+    await gateway.admin("POST", "/admin/reload")
+    await gateway.until_metric("finding", 1)
     labels = {sample.name: {*sample.labels, "job", "instance"} for sample in await gateway.samples()}
     engine.release()
     await asyncio.gather(*requests)

@@ -95,7 +95,7 @@ def test_a_flood_is_named_within_seconds_and_the_rate_that_it_is_given_fits():
     assert first_kinds(diagnoses[44:]) == {"flooding_tenant"}
     finding = diagnoses[-1].findings[0]
     assert (finding.tenant, finding.severity) == ("crawler", "critical")
-    assert finding.began_secs_ago == pytest.approx(60, abs=2)
+    assert len(diagnoses) - finding.began_secs_ago == pytest.approx(41, abs=1)
     assert not diagnosed(staged, rows(finding.change["tenant_requests_per_s"]))[-1].findings
     assert not diagnosed(acted_on(staged, finding), rows(30))[-1].findings
 
