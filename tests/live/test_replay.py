@@ -116,5 +116,6 @@ async def test_a_live_fit_takes_the_capacity_that_the_engine_reports(in_thread):
         done = await in_thread("fit", "--url", engine.url)
     profile = tomllib.loads(done.out)
     assert [profile[key] for key in ("context_tokens", "kv_tokens", "max_sequences")] == [512, 8192, 4]
-    assert (profile["basis"], profile["dialect"]) == ("measured", "tidegate")
+    assert profile["dialect"] == "tidegate" and "held out" in profile["source"]
+    assert "give --" not in done.err, "no capacity was assumed"
     assert engine.peak == 4

@@ -6,7 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import uvloop
@@ -36,6 +36,13 @@ _CAPACITY_FLAGS = {
         "Tokens in one step. Default: the usual value that fits best.",
     ),
 }
+_SIZING_CAPACITIES = ("kv_tokens", "max_sequences")  # a plan's answer depends on them
+
+
+class Evidence(NamedTuple):
+    episodes: list[Episode]
+    origin: str
+    known: dict[str, Any]  # the fields of a profile that flags, the log or the engine gave
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,53 +65,67 @@ def run(flags: Namespace) -> int:
         raise ConfigError("Give a request LOG, or the --url of an engine. See `tidegate fit --help`.")
     traffic.check_output(flags.output, "--output")
     traffic.require_extra("A fit", "scipy", "fit")
-    from tidegate.live.fit import fit_profile
+    from tidegate.live.fit_checks import checked_fit
 
-    shape, episodes = _from_log(flags) if flags.log else uvloop.run(_from_engine(flags))
-    if shape.kv_tokens < SMALL_CACHE_TOKENS:
-        shape = structs.replace(shape, block_tokens=SMALL_BLOCK_TOKENS)
+    episodes, origin, known = _from_log(flags) if flags.log else uvloop.run(_from_engine(flags))
+    shape = _shape(known)
     step_tokens = [flags.step_tokens] if flags.step_tokens else USUAL_STEP_TOKENS
     print("Fitting the step costs", file=sys.stderr)
-    fit = fit_profile(episodes, [structs.replace(shape, step_tokens=tokens) for tokens in step_tokens])
-    source = f"Fitted to {fit.requests} requests {shape.source}, with a mean error of {fit.mean_error:.1%}."
-    text = msgspec.toml.encode(structs.replace(fit.profile, basis="measured", source=source)).decode()
+    fit, held_out, error, doubts = checked_fit(
+        episodes, [structs.replace(shape, step_tokens=tokens) for tokens in step_tokens]
+    )
+    doubts += [
+        f"`{field}` is that of {DEFAULT_PRESET}: give {_CAPACITY_FLAGS[field][0]}."
+        for field in _SIZING_CAPACITIES
+        if field not in known
+    ]
+    source = (
+        f"Fitted to {fit.requests} requests {origin}, with a mean error of {fit.mean_error:.1%}. "
+        f"With {held_out} of them held out, the median error for those was {error:.1%}."
+    )
+    basis = "estimated" if doubts else "measured"
+    profile = structs.replace(fit.profile, basis=basis, source=" ".join([source, *doubts]))
+    print(source, file=sys.stderr)
+    if doubts:
+        traffic.warn("\n".join(["this profile is only an estimate.", *doubts]))
+    text = msgspec.toml.encode(profile).decode()
     if flags.output is None:
         print(text, end="")
     else:
-        print(source, file=sys.stderr)
         traffic.write_output(flags.output, text)
     return 0
 
 
-def _from_log(flags: Namespace) -> tuple[Profile, list[Episode]]:
-    from tidegate.live.fit import episode_from_log
+def _from_log(flags: Namespace) -> Evidence:
+    from tidegate.live.log_sample import episode_from_log
 
-    rows = read_trace(flags.log)
+    rows = read_trace(flags.log, warn=traffic.warn)
     served = Counter(row.timing.engine for row in rows if row.timing is not None)
     if not served:
         raise ConfigError(f"{flags.log}: it has no engine's times. A fit needs Tidegate's own request log.")
     engine = canonical_url(flags.url, "--url") if flags.url else served.most_common(1)[0][0]
     if engine not in served:
         raise ConfigError(f"--url: the log's engines are {', '.join(served)}.")
-    episode = episode_from_log(rows, engine)
-    name, source = episode[0].row.model, f"in {Path(flags.log).name}"
-    return _with_flags(structs.replace(load_profile(DEFAULT_PRESET), name=name, source=source), flags), [
-        episode
-    ]
+    name = next(row.model for row in rows if row.timing and row.timing.engine == engine)
+    known = {"name": name} | _given_capacities(flags)
+    return Evidence([episode_from_log(rows, engine)], f"in {Path(flags.log).name}", known)
 
 
-async def _from_engine(flags: Namespace) -> tuple[Profile, list[Episode]]:
+async def _from_engine(flags: Namespace) -> Evidence:
     from tidegate.live.survey import reported_capacity, survey
 
     server = replay.target(flags)
-    shape = structs.replace(load_profile(DEFAULT_PRESET), source="sent to the engine")
-    shape = _with_flags(await reported_capacity(server.url, server.config.api_key, shape), flags)
+    known = await reported_capacity(server.url, server.config.api_key) | _given_capacities(flags)
     print(f"Timing {server.url}", file=sys.stderr)
     async with open_sender(server, Row(0.0, 1, 1)) as sender:
-        return shape, await survey(sender, shape)
+        return Evidence(await survey(sender, _shape(known)), "sent to the engine", known)
 
 
-def _with_flags(shape: Profile, flags: Namespace) -> Profile:
-    return structs.replace(
-        shape, **{field: getattr(flags, field) or getattr(shape, field) for field in _CAPACITY_FLAGS}
-    )
+def _given_capacities(flags: Namespace) -> dict[str, int]:
+    return {field: value for field in _CAPACITY_FLAGS if (value := getattr(flags, field))}
+
+
+def _shape(known: dict[str, Any]) -> Profile:
+    shape = structs.replace(load_profile(DEFAULT_PRESET), **known)
+    is_small = shape.kv_tokens < SMALL_CACHE_TOKENS
+    return structs.replace(shape, block_tokens=SMALL_BLOCK_TOKENS) if is_small else shape

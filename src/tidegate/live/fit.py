@@ -1,14 +1,16 @@
 """Finds the step costs with which a modelled engine repeats the times that a real one took."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from statistics import fmean
+from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import structs
-from scipy.optimize import least_squares
+from numpy.typing import NDArray
+from scipy.optimize import approx_fprime, lsq_linear
 
 from tidegate.config.errors import ConfigError
 from tidegate.core.types.setbacks import Blame
@@ -19,14 +21,18 @@ from tidegate.sim.profile import Profile
 from tidegate.sim.traces.rows import Row
 
 COSTS = ("step_s", "sequence_s", "context_token_s", "prefill_token_s")
-LEAST_TIMED = 5
-MOST_TIMED = 400  # more would slow the fit, and hardly change it
-# The solver varies log(cost / first guess) + _OFFSET, within _REACH either way. Its probes are relative
-# to that number, so the offset makes each probe change a cost by about 5% (_OFFSET * _PROBE).
-_OFFSET, _PROBE, _REACH = 10.0, 0.005, 6.0
+_KIND_FACTOR = 3  # sizes within this of each other are alike
+USUAL_PROMPT_TOKENS = 1000
+USUAL_BATCH = 32
+_NUDGE = 0.1  # of a cost's scale. With less, a request's luck with the steps would pass for its effect.
+_MOST_STEPS = 12
+_LEAST_SHARE, _SETTLED, _LARGEST_RISE = 1e-4, 0.01, 2.0  # of a cost's scale
+_LARGEST_CUT = 0.8  # of a cost, in one step
 _OUTLIER = 0.1  # errors above about 10% count linearly, not squared, so outliers weigh less
 _LEAST_S = 1e-4
 _FLUSH_S = 3600.0  # only first and last tokens are timed, so those between need not be delivered
+
+Vector = NDArray[np.float64]
 
 
 class Times(NamedTuple):
@@ -40,6 +46,19 @@ class Observation(NamedTuple):
     row: Row  # its `arrival_s` is when it reached the engine, not the gateway
     times: Times | None  # `None` for a request that adds load but is not compared
 
+    @property
+    def until_s(self) -> float:
+        return self.row.arrival_s + (self.times.end_s if self.times else 0.0)
+
+
+class Kind(NamedTuple):
+    """Requests of one kind tell a fit much the same. Each size is an order of magnitude."""
+
+    shows_first_token: bool
+    prompt: int
+    answer: int
+    company: int  # timed requests on the engine, halfway through this one
+
 
 Episode = list[Observation]
 """What one engine was sent, in order, starting from idle."""
@@ -51,47 +70,86 @@ class Fit(NamedTuple):
     mean_error: float  # of single requests' first-token and answer times
 
 
-def episode_from_log(rows: list[Row], engine: str) -> Episode:
-    sent = sorted(
-        (
-            (row.arrival_s + row.timing.wait_s, row, row.timing)
-            for row in rows
-            if row.timing and row.timing.engine == engine
-        ),
-        key=lambda entry: entry[0],
-    )
-    episode, timed, until_s = [], 0, 0.0
-    for sent_s, row, timing in sent:
-        if timed == MOST_TIMED and sent_s > until_s:
-            break
-        times, end_s = None, timing.end_s - timing.wait_s
-        if row.answered and timed < MOST_TIMED:
-            times = Times(timing.first_token_s and timing.first_token_s - timing.wait_s, end_s)
-            timed, until_s = timed + 1, max(until_s, sent_s + end_s)
-        leaves_after_s = None if row.answered else max(0.0, end_s)
-        episode.append(
-            Observation(structs.replace(row, arrival_s=sent_s, leaves_after_s=leaves_after_s), times)
-        )
-    return episode
+def kinds_of(episode: Episode) -> list[Kind]:
+    starts_s, ends_s = sorted(e.row.arrival_s for e in episode), sorted(e.until_s for e in episode)
+    kinds = []
+    for each in episode:
+        row, halfway_s = each.row, (each.row.arrival_s + each.until_s) / 2
+        company = bisect_right(starts_s, halfway_s) - bisect_right(ends_s, halfway_s)
+        sizes = (row.prompt_tokens, row.tokens_per_sequence, max(1, company))
+        kinds.append(Kind(row.stream, *(int(math.log(size, _KIND_FACTOR)) for size in sizes)))
+    return kinds
 
 
 def fit_profile(episodes: list[Episode], shapes: Sequence[Profile]) -> Fit:
     """`shapes` give the capacities. If one is unknown, pass a shape for each guess: the best fit wins."""
-    timed = [(row, times) for episode in episodes for row, times in episode if times is not None]
-    if len(timed) < LEAST_TIMED:
-        raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {len(timed)}.")
-    guess = _first_guess(timed)
-
-    def errors(shape: Profile, point: Iterable[float]) -> list[float]:
-        profile = _with_costs(shape, guess, point)
-        return [error for episode in episodes for error in _log_errors(profile, episode)]
-
-    fits = []
-    for shape in shapes:
-        point = _search(partial(errors, shape), [_OFFSET] * len(COSTS))
-        mean_error = fmean(abs(math.expm1(error)) for error in errors(shape, point))
-        fits.append(Fit(_with_costs(shape, guess, point), len(timed), mean_error))
+    guess = _first_guess([(row, times) for episode in episodes for row, times in episode if times])
+    fits = (refit(episodes, with_costs(shape, guess)) for shape in shapes)
     return min(fits, key=lambda fit: fit.mean_error)
+
+
+def refit(episodes: list[Episode], start: Profile) -> Fit:
+    """Times are close to linear in the costs, so the search varies each as a share of its scale."""
+    scales_s = cost_scales_s(start)
+
+    @cache
+    def errors_of(profile: Profile) -> Vector:
+        return np.array(
+            [error for episode in episodes for own in log_errors(profile, episode) for error in own]
+        )
+
+    def errors(point: Vector) -> Vector:
+        return errors_of(with_costs(start, point * scales_s))
+
+    point = _search(errors, costs_s(start) / scales_s)
+    timed = sum(each.times is not None for episode in episodes for each in episode)
+    return Fit(with_costs(start, point * scales_s), timed, float(np.mean(np.abs(np.expm1(errors(point))))))
+
+
+def _search(errors: Callable[[Vector], Vector], start: Vector) -> Vector:
+    """Gauss-Newton in whole steps or longer. Luck roughens the errors, so a solver with short ones stalls."""
+
+    def loss(point: Vector) -> float:
+        return float(np.hypot(_OUTLIER, errors(point)).sum())
+
+    points = [start]
+    for _ in range(_MOST_STEPS):
+        point, missed = points[-1], errors(points[-1])
+        weights = (1 + (missed / _OUTLIER) ** 2) ** -0.25
+        slopes = approx_fprime(point, errors, _NUDGE) * weights[:, None]
+        move = lsq_linear(slopes, -missed * weights, bounds=(-_LARGEST_CUT * point, _LARGEST_RISE)).x
+        points.append(min((np.maximum(point + times * move, _LEAST_SHARE) for times in (1, 3)), key=loss))
+        if np.abs(move).max() < _SETTLED or min(map(loss, points[-2:])) > min(map(loss, points)):
+            break
+    return min(points, key=loss)
+
+
+def costs_s(profile: Profile) -> Vector:
+    return np.array([getattr(profile, name) for name in COSTS])
+
+
+def with_costs(profile: Profile, costs: Iterable[float]) -> Profile:
+    return structs.replace(profile, **{name: float(f"{s:.4g}") for name, s in zip(COSTS, costs, strict=True)})
+
+
+def cost_scales_s(profile: Profile) -> Vector:
+    """What each cost would be if it alone made up the time that it is part of. It may itself be near zero."""
+    tokens, sequence_s = usual_prompt_tokens(profile), batch_step_s(profile) / _usual_batch(profile)
+    step_s = max(profile.lone_step_s(tokens), batch_step_s(profile) / 4)
+    return np.array([step_s, sequence_s, sequence_s / tokens, profile.lone_first_token_s(tokens) / tokens])
+
+
+def batch_step_s(profile: Profile) -> float:
+    each_s = profile.lone_step_s(usual_prompt_tokens(profile)) - profile.step_s
+    return profile.step_s + _usual_batch(profile) * each_s
+
+
+def usual_prompt_tokens(profile: Profile) -> int:
+    return max(1, min(USUAL_PROMPT_TOKENS, profile.longest_tokens // 2))
+
+
+def _usual_batch(profile: Profile) -> int:
+    return max(1, min(USUAL_BATCH, profile.max_sequences, profile.kv_tokens // USUAL_PROMPT_TOKENS))
 
 
 def predict(profile: Profile, rows: list[Row]) -> list[Times]:
@@ -137,21 +195,6 @@ class _Stopwatch:
         raise AssertionError("an engine without faults gives no error")
 
 
-def _search(errors: Callable[[Iterable[float]], list[float]], start: list[float]) -> list[float]:
-    found = least_squares(
-        errors,
-        start,
-        bounds=(_OFFSET - _REACH, _OFFSET + _REACH),
-        diff_step=[_PROBE] * len(start),
-        loss="soft_l1",
-        f_scale=_OUTLIER,
-        ftol=1e-3,
-        xtol=1e-4,
-        max_nfev=40,
-    )
-    return list(found.x)
-
-
 def _first_guess(timed: list[tuple[Row, Times]]) -> list[float]:
     """Guess a step's cost from the quickest token gaps, and a token's from the quickest prefills."""
     gaps_s = sorted(
@@ -160,18 +203,16 @@ def _first_guess(timed: list[tuple[Row, Times]]) -> list[float]:
     )
     tokens_s = sorted((times.first_token_s or times.end_s) / row.prompt_tokens for row, times in timed)
     step_s, token_s = max(gaps_s[len(timed) // 10], _LEAST_S), max(tokens_s[len(timed) // 20], 1e-7)
-    return [step_s / 2, token_s, token_s / 1000, token_s / 2]
+    sequence_s = step_s / 4 / USUAL_BATCH
+    return [step_s / 2, sequence_s, sequence_s / USUAL_PROMPT_TOKENS, token_s / 2]
 
 
-def _with_costs(shape: Profile, guess: list[float], point: Iterable[float]) -> Profile:
-    costs = (float(f"{cost * math.exp(x - _OFFSET):.4g}") for cost, x in zip(guess, point, strict=True))
-    return structs.replace(shape, **dict(zip(COSTS, costs, strict=True)))
-
-
-def _log_errors(profile: Profile, episode: Episode) -> list[float]:
-    errors = []
+def log_errors(profile: Profile, episode: Episode) -> list[list[float]]:
+    """For each request: of its first token and the rest of its answer, of its whole time, or none."""
+    errors: list[list[float]] = []
     for (row, seen), modelled in zip(episode, predict(profile, [row for row, _ in episode]), strict=True):
         if seen is None:
+            errors.append([])
             continue
         pairs = [(modelled.end_s, seen.end_s)]
         if seen.first_token_s is not None and modelled.first_token_s is not None:
@@ -183,5 +224,5 @@ def _log_errors(profile: Profile, episode: Episode) -> list[float]:
                 (modelled.first_token_s + grace_s, seen.first_token_s + grace_s),
                 (modelled.end_s - modelled.first_token_s, answer_s),
             ]
-        errors += [math.log(max(ours, _LEAST_S) / max(theirs, _LEAST_S)) for ours, theirs in pairs]
+        errors.append([math.log(max(ours, _LEAST_S) / max(theirs, _LEAST_S)) for ours, theirs in pairs])
     return errors

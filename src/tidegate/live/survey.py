@@ -1,6 +1,7 @@
 """Asks a live engine for its capacity, and times it under varied loads, so that a fit can find each cost."""
 
 from contextlib import suppress
+from typing import Any
 
 from msgspec import structs
 
@@ -26,8 +27,8 @@ WIDEST_BURST = 64
 LONG_PROMPTS_A_BURST = 4
 
 
-async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Profile:
-    """`shape`, with each capacity that the engine reports in place of its own."""
+async def reported_capacity(url: str, api_key: str | None) -> dict[str, Any]:
+    """The fields of a profile that the engine reports."""
     worker = Worker(Listing(WorkerConfig(url=url)), EngineState(url))
     worker.api_key = api_key
     async with open_session() as session:
@@ -42,14 +43,14 @@ async def reported_capacity(url: str, api_key: str | None, shape: Profile) -> Pr
             await dialect.inspect(probe)
             report = await dialect.load(probe)
     contexts = (model.max_model_len or dialect.context_tokens(model.id) for model in models)
-    return structs.replace(
-        shape,
-        name=models[0].id if models else shape.name,
-        kv_tokens=dialect.kv_capacity_tokens or shape.kv_tokens,
-        max_sequences=dialect.max_sequences or shape.max_sequences,
-        context_tokens=int(next(contexts, None) or shape.context_tokens),
-        dialect="openai" if report is None else "tidegate" if dialect.reports_pending_prefill else "vllm",
-    )
+    fields = {
+        "name": models[0].id if models else None,
+        "kv_tokens": dialect.kv_capacity_tokens,
+        "max_sequences": dialect.max_sequences,
+        "context_tokens": int(next(contexts, None) or 0),
+        "dialect": "openai" if report is None else "tidegate" if dialect.reports_pending_prefill else "vllm",
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 async def survey(sender: Sender, shape: Profile) -> list[Episode]:

@@ -1,0 +1,160 @@
+"""Tests a fit on requests that it has not seen, and asks whether other costs would have fitted as well."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from tidegate.config.errors import ConfigError
+from tidegate.core.types.targets import GRACE_TOKENS
+from tidegate.live.fit import (
+    COSTS,
+    Episode,
+    Fit,
+    Kind,
+    batch_step_s,
+    cost_scales_s,
+    costs_s,
+    fit_profile,
+    kinds_of,
+    log_errors,
+    refit,
+    usual_prompt_tokens,
+    with_costs,
+)
+from tidegate.sim.profile import Profile
+from tidegate.sim.traces.rows import Row
+
+LEAST_TIMED = 5
+HELD_OUT_EVERY = 4
+# Of a typical held-out time. Above the first a profile is an estimate, and above the second it is refused.
+DOUBTFUL_ERROR, WRONG_ERROR = 0.15, 0.35
+# Likewise, of the standard error of a time that the profile predicts.
+DOUBTFUL_SPREAD, WRONG_SPREAD = 0.15, 0.25
+MOST_EXTRAPOLATION = 4
+LEAST_ERROR = 0.05  # no engine follows the model more closely, however well the times were fitted
+_REACH = 3.0
+_NUDGE = 0.25  # large enough that a request's luck with the steps does not pass for a cost's effect
+
+
+class Question(NamedTuple):
+    """A time that a profile predicts."""
+
+    subject: str
+    needs: str  # in the input, to tell it
+    time_s: Callable[[Profile], float]
+    told: bool | None = None  # where the requests' sizes settle that, whatever the fit
+    essential: bool = False  # without it there is no profile
+
+
+class CheckedFit(NamedTuple):
+    fit: Fit  # to all the requests
+    held_out: int
+    held_out_error: float  # the median, of a fit without them
+    doubts: list[str]
+
+
+def _questions(shape: Profile, timed: list[tuple[Row, Kind]]) -> list[Question]:
+    prompts_tokens = [row.prompt_tokens for row, _ in timed]
+    tokens, own_tokens = usual_prompt_tokens(shape), median(prompts_tokens)
+    return [
+        Question(
+            "the time of a step",
+            "streamed answers, or answers of differing lengths, while the engine has little else to do",
+            lambda profile: profile.lone_step_s(own_tokens),
+            told=_shows_a_step(timed),
+            essential=True,
+        ),
+        Question(
+            "the time to read a prompt",
+            f"streamed requests, or prompts of differing lengths, some of about {tokens:,} tokens",
+            # It matters only as far as it shows beside a short answer.
+            lambda profile: profile.lone_first_token_s(tokens) + GRACE_TOKENS * profile.lone_step_s(tokens),
+            told=False if max(prompts_tokens) * MOST_EXTRAPOLATION < tokens else None,
+        ),
+        Question(
+            "how steps slow down under load",
+            "times when many requests run together, with long prompts and short ones",
+            batch_step_s,
+        ),
+    ]
+
+
+def _shows_a_step(timed: list[tuple[Row, Kind]]) -> bool | None:
+    """Lone streams show it outright. Whole answers of one size cannot set it apart from their prompts."""
+    streams = [kind for row, kind in timed if kind.shows_first_token and row.tokens_per_sequence > 1]
+    if sum(kind.company == 0 for kind in streams) >= LEAST_TIMED:
+        return True
+    sizes = zip(*((row.prompt_tokens, row.tokens_per_sequence) for row, _ in timed), strict=True)
+    return None if streams or any(max(each) >= 2 * min(each) for each in sizes) else False
+
+
+def checked_fit(episodes: list[Episode], shapes: Sequence[Profile]) -> CheckedFit:
+    timed = sum(each.times is not None for episode in episodes for each in episode)
+    if timed < LEAST_TIMED:
+        raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {timed}.")
+    blind = fit_profile(_part(episodes, held_out=False), shapes).profile
+    misses = [errors for episode in _part(episodes, held_out=True) for errors in log_errors(blind, episode)]
+    error = math.expm1(median(max(map(abs, errors)) for errors in misses if errors))
+    if error > WRONG_ERROR:
+        raise ConfigError(
+            f"No profile: the best fit is {error:.0%} off for requests that it had not seen. Check "
+            "--kv-tokens and --max-num-seqs, and that nothing else, such as another gateway, used the engine."
+        )
+    fit = refit(episodes, blind)
+    spreads = _spreads(fit.profile, episodes, max(error, LEAST_ERROR))
+    untold = [question for question, spread in spreads.items() if spread > DOUBTFUL_SPREAD]
+    doubts = [f"The requests cannot tell {each.subject}, which takes {each.needs}." for each in untold]
+    if any(question.essential and spreads[question] > WRONG_SPREAD for question in untold):
+        remedy = "Log more varied traffic, or time an idle engine with `tidegate fit --url URL`."
+        raise ConfigError("\n".join(["No profile: very different costs fit equally well.", *doubts, remedy]))
+    if error > DOUBTFUL_ERROR:
+        doubts.append("The model follows this engine only roughly.")
+    return CheckedFit(fit, timed // HELD_OUT_EVERY, error, doubts)
+
+
+def _part(episodes: list[Episode], held_out: bool) -> list[Episode]:
+    """The requests of the other part stay as load."""
+    serials = count(1)
+    return [
+        [
+            each
+            if each.times and (next(serials) % HELD_OUT_EVERY == 0) == held_out
+            else each._replace(times=None)
+            for each in episode
+        ]
+        for episode in episodes
+    ]
+
+
+def _spreads(profile: Profile, episodes: list[Episode], error: float) -> dict[Question, float]:
+    """Propagates the error to each question, by the linear model of how each cost moves each time.
+
+    Like requests err alike, so each kind counts as one observation, however many there are of it.
+    """
+    nudged = [
+        with_costs(profile, costs) for costs in costs_s(profile) + _NUDGE * np.diag(cost_scales_s(profile))
+    ]
+    effects: dict[tuple[Kind, int], list[list[float]]] = defaultdict(list)
+    for episode in episodes:
+        by_request = zip(*(log_errors(each, episode) for each in (profile, *nudged)), strict=True)
+        for kind, (own, *moved) in zip(kinds_of(episode), by_request, strict=True):
+            for which, before in enumerate(own):
+                effects[kind, which].append([after[which] - before for after in moved])
+    design = np.array([np.median(each, axis=0) for each in effects.values()])
+    # What no request tells is still within a few times its scale, as no cost is negative.
+    covariance = np.linalg.inv(design.T @ design / error**2 + np.eye(len(COSTS)) * (_NUDGE / _REACH) ** 2)
+
+    def spread(question: Question) -> float:
+        if question.told is not None:
+            return 0.0 if question.told else math.inf
+        slopes = np.log([question.time_s(each) / question.time_s(profile) for each in nudged])
+        return math.sqrt(slopes @ covariance @ slopes)
+
+    kinds = (pair for episode in episodes for pair in zip(episode, kinds_of(episode), strict=True))
+    questions = _questions(profile, [(each.row, kind) for each, kind in kinds if each.times])
+    return {question: spread(question) for question in questions}
