@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
-from statistics import median
+from statistics import median, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ DOUBTFUL_ERROR, WRONG_ERROR = 0.15, 0.35
 DOUBTFUL_SPREAD, WRONG_SPREAD = 0.15, 0.25
 MOST_EXTRAPOLATION = 4
 LEAST_ERROR = 0.05  # no engine follows the model more closely, however well the times were fitted
-_REACH = 3.0
+_REACH = 3.0  # how many times its scale a cost may be, for all that is known beforehand
 _NUDGE = 0.25  # large enough that a request's luck with the steps does not pass for a cost's effect
 
 
@@ -99,7 +99,7 @@ def checked_fit(episodes: list[Episode], shapes: Sequence[Profile]) -> CheckedFi
         raise ConfigError(f"A fit needs {LEAST_TIMED} completed requests, and there are {timed}.")
     blind = fit_profile(_part(episodes, held_out=False), shapes).profile
     misses = [errors for episode in _part(episodes, held_out=True) for errors in log_errors(blind, episode)]
-    error = math.expm1(median(max(map(abs, errors)) for errors in misses if errors))
+    error = math.expm1(median_low(max(map(abs, errors)) for errors in misses if errors))
     if error > WRONG_ERROR:
         raise ConfigError(
             f"No profile: the best fit is {error:.0%} off for requests that it had not seen. Check "
@@ -146,7 +146,6 @@ def _spreads(profile: Profile, episodes: list[Episode], error: float) -> dict[Qu
             for which, before in enumerate(own):
                 effects[kind, which].append([after[which] - before for after in moved])
     design = np.array([np.median(each, axis=0) for each in effects.values()])
-    # What no request tells is still within a few times its scale, as no cost is negative.
     covariance = np.linalg.inv(design.T @ design / error**2 + np.eye(len(COSTS)) * (_NUDGE / _REACH) ** 2)
 
     def spread(question: Question) -> float:

@@ -30,7 +30,9 @@ def opening(page):
 
 def search(score, start):
     def play(cap):
-        return SimpleNamespace(summary=SimpleNamespace(judged_tokens_s=score(cap), requests=10_000))
+        return SimpleNamespace(
+            summary=SimpleNamespace(judged_tokens_s=score(cap), requests=10_000), results=[]
+        )
 
     return search_caps(play, [start], play(10_000))
 
@@ -45,6 +47,13 @@ def test_the_search_closes_in_on_a_cliff_from_anywhere(start, peak):
 
 def test_the_search_crosses_a_dip_if_no_limit_does_better():
     assert best_cap(search(lambda cap: 9 if cap >= 500 else 5 if cap == 8 else 1, 8)) >= 500
+
+
+def test_where_all_is_served_the_best_cap_is_not_one_that_makes_requests_wait(tidegate, write_trace):
+    trace = write_trace(9, 0, output=20, timestamp=lambda i: 60_000 * (i // 8))
+    report = tidegate("simulate", trace, "--compare", "best-cap", "no-limit", "--json").json
+    best, unlimited = report["compared"]
+    assert best["ttft_ms"]["mean"] <= unlimited["ttft_ms"]["mean"]
 
 
 def test_a_page_of_a_trace_compares_with_no_limit_and_the_best_cap(tidegate, write_trace, tmp_path):

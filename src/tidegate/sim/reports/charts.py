@@ -116,8 +116,18 @@ def _names(runs: list[Run]) -> list[str]:
 
 def legend(axes: Axes, names: list[str]) -> None:
     names = list(map(printable, names))
+    axes.lines[0].set_linewidth(3)  # or a rival that does the same would hide it
     axes.legend(
-        axes.lines, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, borderpad=0
+        axes.lines,
+        names,
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=3,
+        frameon=False,
+        borderpad=0,
+        handlelength=1.4,
+        handletextpad=0.5,
+        columnspacing=1.2,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tidegate.sim.reports.summary import Run
 
 REFINING_STEPS = (2 ** (1 / 2), 2 ** (1 / 4), 2 ** (1 / 8))  # the last is 9%
+SAME_WITHIN = 0.02
 
 
 def search_caps(play: Callable[[int], Run], starts: list[int], unlimited: Run) -> dict[int, Run]:
@@ -12,7 +13,8 @@ def search_caps(play: Callable[[int], Run], starts: list[int], unlimited: Run) -
     runs: dict[int, Run] = {}
 
     def visit(cap: float) -> None:
-        if (whole := max(1, round(cap))) not in runs:
+        whole = max(1, round(cap))
+        if all(abs(whole / tried - 1) > SAME_WITHIN for tried in runs):
             runs[whole] = play(whole)
 
     def climb(step: float) -> None:
@@ -22,8 +24,7 @@ def search_caps(play: Callable[[int], Run], starts: list[int], unlimited: Run) -
             visit(centre / step)
             visit(centre * step)
 
-    for cap in starts:
-        visit(cap)
+    runs.update({cap: play(cap) for cap in starts})
     climb(2)
     # Beyond a dip, a cap too high to hold anything back does as well as no limit.
     while _score(runs[best_cap(runs)]) < _score(unlimited) and max(runs) < unlimited.summary.requests:
@@ -34,8 +35,14 @@ def search_caps(play: Callable[[int], Run], starts: list[int], unlimited: Run) -
 
 
 def best_cap(runs: dict[int, Run]) -> int:
-    """Of equals, the lowest."""
-    return max(runs, key=lambda cap: (_score(runs[cap]), -cap))
+    """Of those that serve as much, the one with the least waiting, and then the lowest."""
+
+    def rank(cap: int) -> tuple[float, float, int]:
+        score = _score(runs[cap])
+        waited_s = sum(result.started_s for result in runs[cap].results) if score else 0.0
+        return score, -round(waited_s, 3), -cap
+
+    return max(runs, key=rank)
 
 
 def mean_in_flight(run: Run) -> float:

@@ -12,6 +12,7 @@ DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
 _NONE_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]000")
+_COMMENT = re.compile(r"(?!#[A-Z/0]+[!?]$|#N/A$)#")  # but no spreadsheet's error, such as #REF!
 _FLAGS = {"yes": "true", "no": "false"}
 
 
@@ -30,7 +31,7 @@ def read_entries(lines: Iterator[tuple[int, str]]) -> Iterator[Entry]:
             return
         except csv.Error as error:
             raise LineError(number, f"{error}. Check its quotes") from None
-        if not any(cells) or cells == header or cells[0].startswith("#"):
+        if not any(cells) or cells == header or _COMMENT.match(cells[0]):
             continue
         if any(cells[len(header) :]):
             raise LineError(
