@@ -108,12 +108,14 @@ def describe(flags: Namespace, summary: CrowdSummary) -> str:
 
 
 def assumptions(crowd: Crowd) -> list[str]:
+    shared = (
+        f"only their first {crowd.common_prefix_tokens:,} tokens" if crowd.common_prefix_tokens else "no text"
+    )
     return [
         "An agent sends a turn, waits for the answer, and pauses. So a slow fleet is offered fewer turns.",
         f"Pauses are cut to {crowd.max_think_s:g} s, and multiplied by {crowd.think_scale:g}.",
         f"A turn is retried {counted(crowd.retries, 'time')} before an error is shown.",
-        f"Turns {'name' if crowd.session_ids else 'do not name'} their session. "
-        f"Sessions share their first {crowd.common_prefix_tokens:,} tokens, and nothing else.",
+        f"Turns {'name' if crowd.session_ids else 'do not name'} their session. Sessions share {shared}.",
         f"The first {crowd.warm_up_s:g} s are a warm-up, which every figure leaves out.",
     ]
 

@@ -34,7 +34,7 @@ from tidegate.sim.reports.terminal import (
     printable,
     sections,
 )
-from tidegate.sim.reports.verdict import describe_untargeted
+from tidegate.sim.reports.verdict import describe_untargeted, share_in_time
 from tidegate.sim.results import has_target
 from tidegate.sim.scenario import Scenario
 from tidegate.sim.traces.entries import HoldsSessionsError
@@ -153,10 +153,9 @@ def _for_requests(flags: Namespace, scenario: Scenario, rows: list[Row]) -> Foun
     planner = Planner(scenario, rows, flags.in_time, _play)
     engines, speed, summary = found = planner.most_traffic() if flags.engines else planner.fewest_engines()
     fleet = f"{engines} engines serve" if engines > 1 else "One engine serves"
-    whose = f" of the {summary.with_target:,} that have a target" if summary.without_target else ""
+    multiple = f" ({speed:.3g} times this traffic)" if flags.engines else ""
     answer = (
-        f"{fleet} {summary.offered_requests_s:,.2f} requests a second "
-        f"({speed:.3g} times this traffic), with {summary.in_time:.1%}{whose} in time."
+        f"{fleet} {summary.offered_requests_s:,.2f} requests a second{multiple}: {share_in_time(summary)}."
     )
     tried = [{"engines": t.engines, "speed": t.speed, "in_time": t.summary.in_time} for t in planner.trials]
     return FoundPlan(

@@ -1,5 +1,6 @@
 """`tidegate simulate`."""
 
+import math
 import sys
 import traceback
 from argparse import ArgumentParser, Namespace
@@ -31,11 +32,11 @@ from tidegate.sim.scenario import Scenario, default_engines
 from tidegate.sim.traces.rows import Row, sped_up
 from tidegate.sim.traces.synthetic import chat_traffic
 
-PAGE_LOADS = (0.125, 0.25, 0.35, 0.5, 1.5)
+PAGE_LOADS = (0.25, 0.35, 0.5, 1.5)
 # Programs find these by their place in `compared`.
 JSON_RIVALS = (NO_LIMIT, "cap=32", "cap=128")
 # Without a trace: about three times what two engines of the default profile can serve.
-DEMO_RATE, DEMO_SECONDS = 40.0, 50.0
+DEMO_RATE, DEMO_SECONDS = 40.0, 40.0
 DEMO_FLAGS = {"engines": 2, "patience_secs": 10.0, "warm_up_secs": 10.0, "compare": []}
 DEMO_TTFT_MS, DEMO_TPOT_MS = 2000.0, 100.0
 DEMO_SOURCE = "Generated chat of three tenants, one of which floods"
@@ -122,7 +123,9 @@ def _search_as_json(caps: dict[int, Run]) -> dict[str, Any]:
 def _describe_search(caps: dict[int, Run]) -> str:
     if not caps:
         return ""
-    return f" The best cap is chosen in hindsight, of {len(caps)} tried from {min(caps)} to {max(caps)}."
+    return (
+        f" The best cap is chosen in hindsight for this load, of {len(caps)} from {min(caps)} to {max(caps)}."
+    )
 
 
 def _crowd(flags: Namespace) -> int:
@@ -146,9 +149,8 @@ def _crowd(flags: Namespace) -> int:
     verdict = judge_crowd([run.summary for run in runs])
     more_json: dict[str, Any] = {}
     if not ours.summary.with_target and _wants_targets(flags):
-        tried = try_targets(
-            base, ours.results, crowd.duration_s, lambda each: play(each).summary.in_time or 0
-        )
+        # Agents wait for their answers, so no backlog grows with the length of the run.
+        tried = try_targets(base, ours.results, math.inf, lambda each: play(each).summary.in_time or 0)
         verdict = _with_advice(verdict, tried, more_json)
     preface = Preface(
         *verdict,

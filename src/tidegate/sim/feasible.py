@@ -22,13 +22,14 @@ UNKNOWN = Pace(None, None)
 class TriedTargets(Struct):
     targets: FeasibleTargets
     in_time: float  # with them, on the same fleet
+    overloaded: bool
 
     @property
     def advice(self) -> str:
-        tried = f"{self.targets.advice} Simulated with them, this fleet meets them for {self.in_time:.1%}"
-        if self.in_time >= FEASIBLE_SHARE:
-            return f"{tried} of this traffic."
-        return f"{tried} of this traffic, so it is too small: `tidegate plan` with them finds the engines."
+        tried = f"Simulated with them, this fleet meets them for {self.in_time:.1%} of this traffic"
+        if self.overloaded and self.in_time < FEASIBLE_SHARE:
+            tried += ", so it is too small: `tidegate plan` with them finds the engines"
+        return f"{self.targets.advice} {tried}."
 
 
 def try_targets(
@@ -43,7 +44,9 @@ def try_targets(
     idle, loaded = _covering(alone), _covering(map(_as_served, done, alone))
     wait_s = (loaded.first_token_s or 0) - (idle.first_token_s or 0)
     turned_away = sum(result.outcome is Outcome.REFUSED for result in own) / len(own)
-    kept_up = turned_away <= 1 - FEASIBLE_SHARE and wait_s <= max(BACKLOG_SHARE * seconds, idle[0] or 0)
+    kept_up = turned_away <= 1 - FEASIBLE_SHARE and wait_s <= max(
+        BACKLOG_SHARE * seconds, idle.first_token_s or 0
+    )
     if not kept_up:
         loaded = loaded._replace(first_token_s=None)
     trials = []
@@ -53,7 +56,7 @@ def try_targets(
         config = structs.replace(
             scenario.config, ttft_slo_ms=targets.ttft_slo_ms, tpot_slo_ms=targets.tpot_slo_ms
         )
-        trials.append(TriedTargets(targets, share_in_time(replace(scenario, config=config))))
+        trials.append(TriedTargets(targets, share_in_time(replace(scenario, config=config)), not kept_up))
         if trials[-1].in_time >= FEASIBLE_SHARE:
             break
         loaded = Pace(*(ms and ms / 1000 * LOOSER for ms in (targets.ttft_slo_ms, targets.tpot_slo_ms)))

@@ -39,7 +39,9 @@ def render_crowd_page(preface: Preface, runs: list[CrowdRun], curves: list[list[
         label = "Turns in time a minute" if summaries[0].with_target else "Turns a minute"
         chart = _lines(names, by_size, "Agents", label, "o-")
         parts.append(section("Turns against the crowd's size", "Each point is a run.", chart))
-    return document(preface, [*parts, figures(names, crowd_sections(summaries))])
+    return document(
+        preface, [*parts, figures(names, crowd_sections(summaries), kind="wide" if curves else "half")]
+    )
 
 
 def _lines(names: list[str], lines: list[Points], x_label: str, y_label: str, style: str = "-") -> str:

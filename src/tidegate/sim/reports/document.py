@@ -40,10 +40,10 @@ tbody th { text-align: left; font-weight: normal; padding-left: 0; min-width: 6.
 """
 
 
-def document(preface: Preface, parts: list[str]) -> str:
+def document(preface: Preface, parts: list[str], last_kind: str = "wide") -> str:
     if preface.assumptions:
         items = "".join(f"<li>{escape(each)}" for each in preface.assumptions)
-        parts = [*parts, section("Assumptions", "", f"<ul>{items}</ul>", "wide")]
+        parts = [*parts, section("Assumptions", "", f"<ul>{items}</ul>", last_kind)]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

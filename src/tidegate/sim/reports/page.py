@@ -18,11 +18,11 @@ _OTHER_COLOURS = ("#b8c4cf", "#7d8fa0", "#cc79a7", "#44525f", "#f0e442", "#0072b
 def render_page(preface: Preface, runs: list[Run], curves: list[list[Summary]], caps: dict[int, Run]) -> str:
     summaries = [run.summary for run in runs]
     which = "in time" if summaries[0].with_target else "completed"
-    points = "a run at another load, with the same settings" if curves else "5% of the run"
+    points = "a run" if curves else "5% of the run"
     parts = [
         section(
             "Served against offered",
-            f"Prompt and answer tokens of the requests {which}. Each point is {points}.",
+            f"Prompt and answer tokens {which}. Each point is {points}.",
             charts.goodput(runs, curves),
         )
     ]
@@ -40,7 +40,11 @@ def render_page(preface: Preface, runs: list[Run], curves: list[list[Summary]], 
             "The mean gap within each complete stream.",
             charts.distribution(runs, "TPOT", attrgetter("tpot_s")),
         ),
-        section("The queue over time", "In the gateway, and inside the engines.", charts.queue(runs)),
+        section(
+            "The queue over time",
+            "In the gateway and the engines, without those of a warm-up.",
+            charts.queue(runs),
+        ),
         section("Outcomes by tenant", "Shares of each of the busiest tenants' requests.", _bars(summaries)),
         figures([summary.name for summary in summaries], sections(summaries), TOKENS_NOTE),
     ]

@@ -23,7 +23,7 @@ def render_plan_page(preface: Preface, around: Neighbourhood, goal: float, lines
         ),
         figures(["The plan"], lines, kind="half"),
     ]
-    return document(preface, parts)
+    return document(preface, parts, last_kind="half")
 
 
 def _chart(curve: Curve, x_label: str, goal: float, chosen: float) -> str:
@@ -31,7 +31,7 @@ def _chart(curve: Curve, x_label: str, goal: float, chosen: float) -> str:
         axes.plot(*zip(*sorted(curve.items()), strict=True), "o-", color=charts.RUN_COLOURS[0], markersize=4)
         axes.plot(chosen, curve[chosen], "o", color=charts.RUN_COLOURS[1], markersize=10, fillstyle="none")
         axes.axhline(goal, color=charts.GUIDE, linestyle=":", linewidth=1)
-        charts.legend(axes, ["Simulated", f"The plan: {chosen:,.4g}", f"The goal: {goal:.1%}"])
+        charts.legend(axes, ["Simulated", "The plan", f"The goal, {goal * 100:g}%"])
         axes.set(xlim=(0, None), ylim=(0, 1.05))
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -32,7 +32,7 @@ class Preface(NamedTuple):
 
 def assumptions(scenario: Scenario, rivals: Iterable[str] = ()) -> list[str]:
     found = [
-        f"The costs of {profile.name} are {profile.basis}. {profile.source}".strip()
+        f"{profile.name}: its costs are {profile.basis}. {profile.source}".strip()
         for profile in dict.fromkeys(scenario.profiles)
     ]
     patience_s = scenario.patience_s
