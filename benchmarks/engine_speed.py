@@ -1,6 +1,6 @@
-"""The embedded engine against llama-server: the same weights, cores and requests, one server at a time.
+"""The embedded engine against llama-server: the same weights, cores and requests, with the servers in turn.
 
-    python -m benchmarks.engine_speed --llama-server PATH --llama "f32 -fa on" --llama "f16 -fa on"
+    python -m benchmarks.engine_speed --llama-server PATH --llama "f16 -fa on" --llama "bf16 -fa on"
 
 Each `--llama` is one way to run the peer: the type of its weights, then its flags. Each row is compared with
 the peer's best way for that row. Rates are tokens over the wall time that the client sees.
@@ -12,12 +12,15 @@ import json
 import os
 import random
 import shlex
+import shutil
 import socket
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, suppress
+from collections import defaultdict
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import aiohttp
@@ -47,8 +50,7 @@ WORDS = [
     "moon",
 ]
 """Each is one token."""
-DEFAULT_WAYS = ["f16 -fa on", "f32 -fa on -ctk f32 -ctv f32", "f32 -fa off -ctk f32 -ctv f32"]
-"""float16 suits a build with AVX2. conda-forge's has none, and is much faster in float32."""
+DEFAULT_WAYS = ["f16 -fa on", "f16 -fa off", "bf16 -fa on"]
 
 
 class Workloads:
@@ -130,17 +132,19 @@ async def is_healthy(http):
     return False
 
 
-async def measure(command, workload_names, runs):
-    """The median rate of each row."""
-    rates = {}
-    async with running(command) as http:
-        workloads = Workloads(http)
-        await workloads.warm_up()
-        for name in workload_names * runs:
+async def measure(commands, workload_names, runs):
+    """The median rate of each row on each server. They take turns, so that a slow spell meets them all."""
+    rates = defaultdict(lambda: defaultdict(list))
+    async with AsyncExitStack() as stack:
+        servers = {}
+        for server, command in commands.items():
+            servers[server] = Workloads(await stack.enter_async_context(running(command)))
+            await servers[server].warm_up()
+        for name, (server, workloads) in product(workload_names * runs, servers.items()):
             for row, rate in (await getattr(workloads, name)()).items():
-                rates.setdefault(row, []).append(rate)
-                print(f"  {row}: {rate:.1f}", file=sys.stderr)
-    return {row: statistics.median(each) for row, each in rates.items()}
+                rates[row][server].append(rate)
+                print(f"{row}, {server}: {rate:.1f}", file=sys.stderr)
+    return {row: [statistics.median(each) for each in by_server.values()] for row, by_server in rates.items()}
 
 
 def llama_command(binary, way):
@@ -158,19 +162,16 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
 
-    ways = options.llama or DEFAULT_WAYS
-    commands = {
-        "Tidegate": [str(Path(sys.executable).with_name("tidegate")), "engine", MODEL, "--device", "cpu"]
-    }
-    commands |= {f"llama-server {way}": llama_command(options.llama_server, way) for way in ways}
-    results = []
-    for name, command in commands.items():
-        print(name, file=sys.stderr)
-        results.append(asyncio.run(measure(command, options.workloads, options.runs)))
+    if not shutil.which(options.llama_server):
+        parser.error(f"there is no {options.llama_server}. Build llama.cpp, and name it with --llama-server")
+    engine = [str(Path(sys.executable).with_name("tidegate")), "engine", MODEL, "--device", "cpu"]
+    commands = {"Tidegate": engine, "without a compiler": [*engine, "--enforce-eager"]}
+    for way in options.llama or DEFAULT_WAYS:
+        commands[f"llama-server {way}"] = llama_command(options.llama_server, way)
 
     table = Table("tokens/s", *commands, "ratio to its best")
-    for row in results[0]:
-        ours, *theirs = rates = [result[row] for result in results]
+    for row, rates in asyncio.run(measure(commands, options.workloads, options.runs)).items():
+        ours, _, *theirs = rates
         table.add_row(row, *(f"{rate:.1f}" for rate in rates), f"{ours / max(theirs):.2f}")
     Console().print(table)
 

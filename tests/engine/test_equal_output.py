@@ -98,9 +98,10 @@ async def test_real_model_after_preemption(real_model, real_cases):
         assert (await served.metrics())["tidegate_preemptions_total"] > 0
 
 
-async def test_real_model_with_packed_weights_answers_a_chat(real_cases):
+@pytest.mark.parametrize("is_eager", [False, True])
+async def test_real_model_with_packed_weights_answers_a_chat(real_cases, is_eager):
     prompt, expected = real_cases[0]
-    async with serve(load(REAL_MODEL)) as served:
+    async with serve(load(REAL_MODEL, enforce_eager=is_eager)) as served:
         await assert_equal(served, prompt, expected, tolerance=0.01)
         chat = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
         answer = await served.client.chat.completions.create(model="base", messages=chat, temperature=0)
@@ -121,6 +122,7 @@ FAMILIES = {
     "llama 3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
     "mistral with a window": ("mistral", {"sliding_window": 40}),
+    "llama with GELU": ("llama", {"hidden_act": "gelu"}),
     "qwen2": ("qwen2", {}),
     "qwen2 with a window": (
         "qwen2",
@@ -131,12 +133,14 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-async def test_each_family(family, tmp_path):
+async def test_each_family_with_compiled_kernels_and_without(family, tmp_path):
     model_type, changes = FAMILIES[family]
     reference = save_tiny_model(tmp_path, model_type, **changes)
     cases = [(prompt, generate(reference, prompt, 36)) for prompt in map(random_prompt, [1, 33, 150])]
-    async with serve(load(tmp_path, dtype="float32", max_num_batched_tokens=50)) as served:
-        await asyncio.gather(*(assert_equal(served, *case, n=2) for case in cases))
+    for is_eager in (False, True):
+        model = load(tmp_path, dtype="float32", max_num_batched_tokens=50, enforce_eager=is_eager)
+        async with serve(model) as served:
+            await asyncio.gather(*(assert_equal(served, *case, n=2) for case in cases))
 
 
 async def test_a_repetition_penalty_is_that_of_transformers(tmp_path):

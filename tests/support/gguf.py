@@ -9,6 +9,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILE_TYPES = {
+    "f32": gguf.LlamaFileType.ALL_F32,
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
+}
 
 
 def gguf_path(weights="f16") -> Path:
@@ -19,18 +24,18 @@ def gguf_path(weights="f16") -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
         partial = path.with_suffix(f".{os.getpid()}")
-        _convert(Path(folder), partial, half={"f16": True, "f32": False}[weights])
+        _convert(Path(folder), partial, weights)
         partial.replace(path)
     return path
 
 
-def _convert(folder, path, half):
+def _convert(folder, path, weights):
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(FILE_TYPES[weights])
     _add_architecture(writer, config)
     _add_tokenizer(writer, config, folder)
-    _add_weights(writer, config, folder, half)
+    _add_weights(writer, config, folder, gguf.GGMLQuantizationType[weights.upper()])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -68,12 +73,13 @@ def _add_tokenizer(writer, config, folder):
     writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
 
 
-def _add_weights(writer, config, folder, half):
+def _add_weights(writer, config, folder, matrix_type):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates a head's two halves against each other; llama.cpp rotates neighbours.
             weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        weight = weight.half() if half and weight.ndim == 2 else weight.float()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
+        kind = matrix_type if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        stored = gguf.quantize(weight.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)

@@ -49,6 +49,7 @@ class ModelOptions(ServerOptions, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="Size of the KV cache: 2 GiB on a CPU, 80% of what is free on a GPU."),
     ] = None
+    enforce_eager: Annotated[bool, Meta(description="Use PyTorch alone, and compile no kernels.")] = False
     enable_prefix_caching: Annotated[bool, Meta(description="Reuse the KV blocks of shared prefixes.")] = True
     lora_modules: Annotated[list[str], Meta(description="LoRA adapters in PEFT's format, as NAME=PATH.")] = []
     tool_call_parser: Annotated[

@@ -35,7 +35,7 @@ _FLAGS_BY_ADVICE = {
     "`tidegate serve MODEL` has it; the engine alone does not.": "--api-key --ssl-certfile --ssl-keyfile",
     "Use --cors-origins, with `tidegate serve`.": "--allowed-origins",
     "Leave it out: the embedded engine has no such setting.": (
-        "--enforce-eager --compilation-config --block-size --async-scheduling --attention-backend "
+        "--compilation-config --block-size --async-scheduling --attention-backend "
         "--max-logprobs --enable-prompt-tokens-details --disable-custom-all-reduce"
     ),
     "The embedded engine cannot do that. Run vLLM itself, and give its URL to --worker-urls.": (

@@ -1,4 +1,4 @@
-"""The parts that are plugged into transformers' decoder layers: paged attention and fused projections."""
+"""A decoder layer, with the weights of transformers' own, in as few operations as it can have."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
-from tidegate.engine.model.attention import LayerCache, PagedBatch
+from tidegate.engine.model.attention import AttentionLayer, PagedBatch
 from tidegate.engine.model.lora import Adapter
+from tidegate.engine.model.native.kernels import Kernels
 
 
-def can_pack_weights() -> bool:
+def can_pack_float16() -> bool:
     return "fbgemm" in torch.backends.quantized.supported_engines and hasattr(
         torch.ops.quantized, "linear_prepack_fp16"
     )
@@ -25,9 +26,10 @@ class Compute:
 
     device: torch.device
     dtype: torch.dtype
-    packs_weights: bool
-    """Weights are float16 in FBGEMM's layout while the maths stays float32: half the memory traffic."""
+    weight_dtype: torch.dtype
+    """On a CPU it may have 16 bits while the maths stays float32: half the memory traffic."""
     adapters: list[Adapter]
+    kernels: Kernels | None = None
     adapter_rows: dict[str, Tensor] = field(default_factory=dict)
     """The tokens of the current step that each adapter applies to."""
 
@@ -35,10 +37,12 @@ class Compute:
         return weight.detach().to(self.device, self.dtype)
 
     def matmul_by(self, weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-        weight, bias = self.place(weight), None if bias is None else self.place(bias)
-        if not self.packs_weights:
-            return partial(linear, weight=weight, bias=bias)
-        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        bias = None if bias is None else self.place(bias)
+        if self.kernels:
+            return self.kernels.matmul_by(weight, bias)
+        if self.weight_dtype == self.dtype:
+            return partial(linear, weight=self.place(weight), bias=bias)
+        packed = torch.ops.quantized.linear_prepack_fp16(self.place(weight), bias)
         multiply: Callable[[Tensor, object], Tensor] = torch.ops.quantized.linear_dynamic_fp16.op
         return lambda inputs: multiply(inputs, packed)
 
@@ -67,17 +71,22 @@ class Projection:
         return outputs
 
 
-class Norm(nn.Module):
+class Norm:
     """Owns the weights of one RMS normalization."""
 
     def __init__(self, compute: Compute, original: Any) -> None:
-        super().__init__()
+        self._kernels = compute.kernels
         self._weight = compute.place(original.weight)
         self._epsilon = original.variance_epsilon
         self._scaled_weight: Tensor = self._weight * len(self._weight) ** 0.5
         self._least_length = self._weight.new_tensor((self._epsilon * len(self._weight)) ** 0.5)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, update: Tensor | None) -> Tensor:
+        """It first adds the update to `hidden`, in place."""
+        if self._kernels:
+            return self._kernels.add_and_norm(hidden, update, self._weight, self._epsilon)
+        if update is not None:
+            hidden += update
         if hidden.dtype != torch.float32:
             return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
         # This equals `rms_norm` and runs four kernels, where `rms_norm` on a CPU runs twice as many.
@@ -85,63 +94,44 @@ class Norm(nn.Module):
         return (hidden * self._scaled_weight).div_(length)
 
 
-class GatedMlp(nn.Module):
-    """Owns one layer's gate, up and down projections."""
+class DecoderLayer:
+    """Owns the weights of one of transformers' decoder layers."""
 
     def __init__(self, compute: Compute, original: Any, path: str) -> None:
-        super().__init__()
-        self._gate_and_up = Projection(compute, original, path, "gate_proj", "up_proj")
-        self._down = Projection(compute, original, path, "down_proj")
-        self._activate = original.act_fn.forward
+        attention, mlp = original.self_attn, original.mlp
+        self.attention = _attention_layer(compute, attention)
+        self._attention_norm = Norm(compute, original.input_layernorm)
+        self._qkv = Projection(compute, attention, f"{path}.self_attn", "q_proj", "k_proj", "v_proj")
+        self._out = Projection(compute, attention, f"{path}.self_attn", "o_proj")
+        self._mlp_norm = Norm(compute, original.post_attention_layernorm)
+        self._gate_and_up = Projection(compute, mlp, f"{path}.mlp", "gate_proj", "up_proj")
+        self._down = Projection(compute, mlp, f"{path}.mlp", "down_proj")
+        self._gate: Callable[[Tensor], Tensor] = partial(_gate, mlp.act_fn.forward)
+        if compute.kernels and attention.config.hidden_act == "silu":
+            self._gate = compute.kernels.gate
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = self._gate_and_up(hidden).chunk(2, -1)
-        return self._down(self._activate(gate).mul_(up))
-
-
-class PagedAttention(nn.Module):
-    """Owns one layer's attention projections and its part of the KV cache."""
-
-    cache: LayerCache
-
-    def __init__(self, compute: Compute, original: Any, path: str) -> None:
-        super().__init__()
-        config = original.config
-        self.head_dim: int = original.head_dim
-        self.num_kv_heads: int = config.num_key_value_heads
-        self._num_heads: int = config.num_attention_heads
-        self._scale: float = original.scaling
-        # Qwen sets the window layer by layer, and Mistral for the whole model.
-        window_owner = config if config.model_type == "mistral" else original
-        self._window: int | None = getattr(window_owner, "sliding_window", None)
-        self._qkv = Projection(compute, original, path, "q_proj", "k_proj", "v_proj")
-        self._out = Projection(compute, original, path, "o_proj")
-        self._head_norms = [
-            Norm(compute, getattr(original, name)) for name in ("q_norm", "k_norm") if hasattr(original, name)
-        ]
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        batch: PagedBatch,
-        **_: object,
-    ) -> tuple[Tensor, None]:
-        """`position_embeddings` come from `rotations`."""
-        sizes = (self._num_heads, self.num_kv_heads)
-        heads = self._qkv(hidden_states).view(hidden_states.shape[0], -1, self.head_dim)
-        rotating, values = heads.split_with_sizes((sum(sizes), self.num_kv_heads), 1)
-        if self._head_norms:
-            parts = zip(self._head_norms, rotating.split_with_sizes(sizes, 1), strict=True)
-            rotating = torch.cat([norm(part) for norm, part in parts], 1)
-        cos, signed_sin = position_embeddings
-        rotated = rotating.roll(self.head_dim // 2, -1).mul_(signed_sin).addcmul_(rotating, cos)
-        queries, keys = rotated.split_with_sizes(sizes, 1)
-        return self._out(batch.attend(queries * self._scale, keys, values, self.cache, self._window)), None
+    def __call__(self, hidden: Tensor, update: Tensor | None, batch: PagedBatch) -> Tensor:
+        """Returns its update of `hidden`, which the next norm adds as it reads."""
+        update = self._out(batch.attend(self._qkv(self._attention_norm(hidden, update)), self.attention))
+        return self._down(self._gate(self._gate_and_up(self._mlp_norm(hidden, update))))
 
 
-def rotations(rotary_embedding: nn.Module, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The model's cosines and sines as [token, 1, dim], with the rotation's minus sign folded in."""
-    cos, sin = rotary_embedding(hidden, positions[None])
-    sin[..., : sin.shape[-1] // 2].neg_()
-    return cos[0, :, None], sin[0, :, None]
+def _gate(activate: Callable[[Tensor], Tensor], halves: Tensor) -> Tensor:
+    gate, up = halves.chunk(2, -1)
+    return activate(gate).mul_(up)
+
+
+def _attention_layer(compute: Compute, original: Any) -> AttentionLayer:
+    config = original.config
+    # Qwen sets the window layer by layer, and Mistral for the whole model.
+    window_owner = config if config.model_type == "mistral" else original
+    norms = [getattr(original, name) for name in ("q_norm", "k_norm") if hasattr(original, name)]
+    return AttentionLayer(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=original.head_dim,
+        scale=original.scaling,
+        window=getattr(window_owner, "sliding_window", None),
+        head_norms=[compute.place(norm.weight) for norm in norms],
+        epsilon=config.rms_norm_eps,
+    )

@@ -16,8 +16,10 @@ from tidegate.engine.constraint import Grammars
 from tidegate.engine.errors import StartupError
 from tidegate.engine.loaded import LoadedModel
 from tidegate.engine.model.attention import BLOCK_SIZE
-from tidegate.engine.model.layers import Compute, can_pack_weights
+from tidegate.engine.model.layers import Compute, can_pack_float16
 from tidegate.engine.model.lora import Adapter
+from tidegate.engine.model.native.compiler import CompileError
+from tidegate.engine.model.native.kernels import Kernels
 from tidegate.engine.model.runner import ModelRunner
 from tidegate.engine.scheduler import SchedulerConfig
 from tidegate.engine.tokenizer import Tokenizer
@@ -37,11 +39,9 @@ def load_model(config: EngineConfig) -> LoadedModel:
     device = _find_device(config.device)
     adapters = _read_adapters(config.lora_modules, name)
     _check_supported(config.model, _fetch(config.model, ["config.json"]) / "config.json")
-    model, tokenizer = _read_model(config, device)
-
-    packs_weights = device.type == "cpu" and config.dtype in ("auto", "float16") and can_pack_weights()
-    dtype = torch.float32 if packs_weights else model.dtype
-    runner = ModelRunner(model, Compute(device, dtype, packs_weights, adapters))
+    model, tokenizer = _read_model(config)
+    compute = _choose_compute(config, model, device, adapters)
+    runner = ModelRunner(model, compute)
     scheduler_config = _size_scheduler(config, device, runner.block_bytes)
     max_model_len = _fit_context(
         config, model.config.max_position_embeddings, scheduler_config.kv_capacity_tokens
@@ -51,7 +51,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         "Loaded %s on %s with %s weights: a context of %d tokens, and KV for %d",
         name,
         device,
-        torch.float16 if packs_weights else dtype,
+        compute.weight_dtype,
         max_model_len,
         scheduler_config.kv_capacity_tokens,
     )
@@ -82,6 +82,23 @@ def _find_device(name: str) -> torch.device:
     if name not in devices:
         raise StartupError(f"There is no device {name!r}. PyTorch sees: {', '.join(devices)}.")
     return torch.device(name)
+
+
+def _choose_compute(
+    config: EngineConfig, model: Any, device: torch.device, adapters: list[Adapter]
+) -> Compute:
+    packs_float16 = config.dtype in ("auto", "float16") and can_pack_float16()
+    if device.type != "cpu" or not (packs_float16 or config.dtype in ("auto", "float32")):
+        return Compute(device, model.dtype, model.dtype, adapters)
+    weight_dtype = torch.float16 if packs_float16 else torch.float32
+    if not config.enforce_eager:
+        compiled_dtype = model.dtype if model.dtype == torch.bfloat16 else weight_dtype
+        try:
+            kernels = Kernels(model.model.layers[0].self_attn.head_dim, compiled_dtype)
+            return Compute(device, torch.float32, compiled_dtype, adapters, kernels)
+        except CompileError as error:
+            logger.info("Going on in PyTorch alone. With a C compiler it would be faster: %s", error)
+    return Compute(device, torch.float32, weight_dtype, adapters)
 
 
 def _fetch(name: str, files: list[str]) -> Path:
@@ -129,11 +146,8 @@ def _check_supported(name: str, config_file: Path) -> None:
         raise StartupError(f"{name!r} uses LongRoPE, which is not supported.")
 
 
-def _read_model(config: EngineConfig, device: torch.device) -> tuple[Any, Any]:
-    folder = _fetch(str(config.model), _MODEL_FILES)
-    dtype: str = config.dtype
-    if device.type == "cpu" and dtype == "auto" and not can_pack_weights():
-        dtype = "float32"
+def _read_model(config: EngineConfig) -> tuple[Any, Any]:
+    folder, dtype = _fetch(str(config.model), _MODEL_FILES), config.dtype
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder)
         loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)

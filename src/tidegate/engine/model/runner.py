@@ -7,27 +7,26 @@ from typing import Any
 import torch
 from torch.nn.functional import embedding
 
-from tidegate.engine.model.attention import BLOCK_SIZE, LayerCache, PagedBatch
-from tidegate.engine.model.layers import Compute, GatedMlp, Norm, PagedAttention, rotations
+from tidegate.engine.model.attention import BLOCK_SIZE, LayerCache, PagedBatch, Rotary
+from tidegate.engine.model.layers import Compute, DecoderLayer, Norm
+from tidegate.engine.model.native.kernels import CompiledBatch
 from tidegate.engine.model.sampler import sample
 from tidegate.engine.work import Sample, Span
 
 
 class ModelRunner:
-    """Owns a transformers model and its KV cache. Its decoder layers stay, with our parts plugged in."""
+    """Owns a transformers model's weights, and its KV cache."""
 
     def __init__(self, model: Any, compute: Compute) -> None:
         self._compute = compute
-        self._layers = list(model.model.layers)
-        for index, layer in enumerate(self._layers):
-            layer.self_attn = PagedAttention(compute, layer.self_attn, f"model.layers.{index}.self_attn")
-            layer.mlp = GatedMlp(compute, layer.mlp, f"model.layers.{index}.mlp")
-            layer.input_layernorm = Norm(compute, layer.input_layernorm)
-            layer.post_attention_layernorm = Norm(compute, layer.post_attention_layernorm)
+        self._layers: list[DecoderLayer] = []
+        while model.model.layers:  # one by one, so that no weights are in memory twice
+            path = f"model.layers.{len(self._layers)}"
+            self._layers.append(DecoderLayer(compute, model.model.layers.pop(0), path))
         for adapter in compute.adapters:
             adapter.check_all_taken()
         self._embeddings = model.model.embed_tokens.weight.detach().to(compute.device)
-        self._rotary_embedding = model.model.rotary_emb.to(compute.device)
+        self._rotary = Rotary(model.model.rotary_emb, compute.device, compute.dtype)
         self._norm = Norm(compute, model.model.norm)
         is_tied = model.lm_head.weight is model.model.embed_tokens.weight
         self._head = compute.matmul_by(self._embeddings if is_tied else model.lm_head.weight)
@@ -35,13 +34,13 @@ class ModelRunner:
     @property
     def block_bytes(self) -> int:
         token_numbers: int = sum(
-            2 * layer.self_attn.num_kv_heads * layer.self_attn.head_dim for layer in self._layers
+            2 * layer.attention.num_kv_heads * layer.attention.head_dim for layer in self._layers
         )
         return BLOCK_SIZE * token_numbers * self._compute.dtype.itemsize
 
     def allocate_cache(self, num_blocks: int) -> None:
         dtype, device = self._compute.dtype, self._compute.device
-        for attention in (layer.self_attn for layer in self._layers):
+        for attention in (layer.attention for layer in self._layers):
             attention.cache = LayerCache(
                 num_blocks, attention.num_kv_heads, attention.head_dim, dtype, device
             )
@@ -68,12 +67,14 @@ class ModelRunner:
             name: torch.tensor(rows, device=device) for name, rows in adapter_rows.items()
         }
 
-        batch = PagedBatch(spans, device)
+        kernels = self._compute.kernels
+        batch = CompiledBatch(spans, self._rotary, kernels) if kernels else PagedBatch(spans, self._rotary)
         hidden = embedding(torch.tensor(token_ids, device=device), self._embeddings).to(self._compute.dtype)
-        position_embeddings = rotations(self._rotary_embedding, hidden, batch.positions)
+        update = None
         for layer in self._layers:
-            hidden = layer.forward(hidden, position_embeddings=position_embeddings, batch=batch)
+            update = layer(hidden, update, batch)
         if not sampled_rows:
             return []
-        logits = self._head(self._norm(hidden[sampled_rows])).float()
+        normed = self._norm(hidden, update)
+        logits = self._head(normed if len(sampled_rows) == len(token_ids) else normed[sampled_rows]).float()
         return sample(logits, [span.sampling for span in spans if span.sampling])
