@@ -50,7 +50,7 @@ WORDS = [
     "moon",
 ]
 """Each is one token."""
-DEFAULT_WAYS = ["f16 -fa on", "f16 -fa off", "bf16 -fa on"]
+DEFAULT_WAYS = ["f16 -fa on", "bf16 -fa on", "bf16 -fa on -kvu"]
 
 
 class Workloads:
