@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate, pairwise, takewhile
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -151,35 +150,39 @@ class Rotary:
         return cos[0, :, None].contiguous(), sin[0, :, None].contiguous()
 
 
+def token_places(spans: Sequence[Span], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each token's position in its sequence, and its block."""
+    positions = [position for span in spans for position in range(span.start, span.stop)]
+    blocks = [span.blocks[at // BLOCK_SIZE] for span in spans for at in range(span.start, span.stop)]
+    return torch.tensor(positions, device=device), torch.tensor(blocks, device=device)
+
+
 class PagedBatch:
     """Owns the layout of one step's tokens, end to end. Leading spans of one token are attended together."""
 
     def __init__(self, spans: Sequence[Span], rotary: Rotary) -> None:
-        positions = [position for span in spans for position in range(span.start, span.stop)]
-        blocks = [span.blocks[at // BLOCK_SIZE] for span in spans for at in range(span.start, span.stop)]
-        self._positions, self._blocks = torch.tensor([positions, blocks], device=rotary.device)
-        self._cos, self._signed_sin = rotary(self._positions)
-        self._singles = list(takewhile(lambda span: len(span.token_ids) == 1, spans))
-        self._prompts = spans[len(self._singles) :]
-        self._prompts_by_window: dict[int | None, list[tuple[slice, FusedAttention]]] = {}
-        self._singles_by_window: dict[int | None, FusedAttention | InPlaceDecode] = {}
+        positions, blocks = token_places(spans, rotary.device)
+        self._slots = (blocks, positions % BLOCK_SIZE)
+        self._cos, self._signed_sin = rotary(positions)
+        singles = list(takewhile(lambda span: len(span.token_ids) == 1, spans))
+        self._groups = ([singles] if singles else []) + [[span] for span in spans[len(singles) :]]
+        self._group_sizes = [len(group) * len(group[0].token_ids) for group in self._groups]
+        self._kernels_by_window: dict[int | None, list[FusedAttention | InPlaceDecode]] = {}
 
     def attend(self, heads: Tensor, layer: AttentionLayer) -> Tensor:
         """Takes each token's queries, keys and values. It stores first, as spans may share new blocks."""
+        cache, window = layer.cache, layer.window
         queries, keys, values = self._rotate(heads.view(heads.shape[0], -1, layer.head_dim), layer)
-        layer.cache.keys_by_token.index_put_(self._slots, keys)
-        layer.cache.values_by_token.index_put_(self._slots, values)
-        parts = [
-            kernel(queries[rows], layer.cache) for rows, kernel in self._prompt_kernels(layer.window, queries)
-        ]
-        if self._singles:
-            singles = queries[: len(self._singles)] if parts else queries
-            parts.insert(0, self._singles_kernel(layer, queries)(singles, layer.cache))
-        return torch.cat(parts) if parts[1:] else parts[0]
-
-    @cached_property
-    def _slots(self) -> tuple[Tensor, Tensor]:
-        return self._blocks, self._positions % BLOCK_SIZE
+        cache.keys_by_token.index_put_(self._slots, keys)
+        cache.values_by_token.index_put_(self._slots, values)
+        kernels = self._kernels_by_window.get(window)
+        if kernels is None:
+            kernels = [_choose_kernel(group, window, queries, cache) for group in self._groups]
+            self._kernels_by_window[window] = kernels
+        if len(kernels) == 1:
+            return kernels[0](queries, cache)
+        parts = queries.split_with_sizes(self._group_sizes)
+        return torch.cat([kernel(part, cache) for kernel, part in zip(kernels, parts, strict=True)])
 
     def _rotate(self, heads: Tensor, layer: AttentionLayer) -> tuple[Tensor, Tensor, Tensor]:
         sizes = layer.num_heads, layer.num_kv_heads
@@ -193,24 +196,11 @@ class PagedBatch:
         queries, keys = rotated.split_with_sizes(sizes, 1)
         return queries * layer.scale, keys, values
 
-    def _singles_kernel(self, layer: AttentionLayer, like: Tensor) -> FusedAttention | InPlaceDecode:
-        if (kernel := self._singles_by_window.get(layer.window)) is None:
-            context = Context(self._singles, layer.window, like)
-            is_in_place = like.is_cpu and like.dtype == torch.float32
-            kernel = (
-                InPlaceDecode(context, layer.num_heads, layer.cache)
-                if is_in_place
-                else FusedAttention(context)
-            )
-            self._singles_by_window[layer.window] = kernel
-        return kernel
 
-    def _prompt_kernels(self, window: int | None, like: Tensor) -> list[tuple[slice, FusedAttention]]:
-        """Each prompt's tokens, and what attends them."""
-        if window not in self._prompts_by_window:
-            bounds = accumulate((len(span.token_ids) for span in self._prompts), initial=len(self._singles))
-            self._prompts_by_window[window] = [
-                (slice(*rows), FusedAttention(Context([span], window, like)))
-                for rows, span in zip(pairwise(bounds), self._prompts, strict=True)
-            ]
-        return self._prompts_by_window[window]
+def _choose_kernel(
+    spans: Sequence[Span], window: int | None, queries: Tensor, cache: LayerCache
+) -> FusedAttention | InPlaceDecode:
+    context = Context(spans, window, like=queries)
+    if len(spans[0].token_ids) == 1 and queries.is_cpu and queries.dtype == torch.float32:
+        return InPlaceDecode(context, queries.shape[1], cache)
+    return FusedAttention(context)

@@ -11,7 +11,7 @@ from torch.nn.functional import linear, rms_norm
 
 from tidegate.engine.model.attention import AttentionLayer, PagedBatch
 from tidegate.engine.model.lora import Adapter
-from tidegate.engine.model.native.kernels import Kernels
+from tidegate.engine.model.native.kernels import CompiledBatch, Kernels
 
 
 def can_pack_float16() -> bool:
@@ -110,7 +110,7 @@ class DecoderLayer:
         if compute.kernels and attention.config.hidden_act == "silu":
             self._gate = compute.kernels.gate
 
-    def __call__(self, hidden: Tensor, update: Tensor | None, batch: PagedBatch) -> Tensor:
+    def __call__(self, hidden: Tensor, update: Tensor | None, batch: PagedBatch | CompiledBatch) -> Tensor:
         """Returns its update of `hidden`, which the next norm adds as it reads."""
         update = self._out(batch.attend(self._qkv(self._attention_norm(hidden, update)), self.attention))
         return self._down(self._gate(self._gate_and_up(self._mlp_norm(hidden, update))))

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tidegate.engine.model.attention import BLOCK_SIZE, AttentionLayer, PagedBatch, Rotary
+from tidegate.engine.model.attention import BLOCK_SIZE, AttentionLayer, Rotary, token_places
 from tidegate.engine.model.native.compiler import compile_kernels
 from tidegate.engine.work import Span
 
 
 class _Step(Structure):
     _fields_ = [
-        *((name, c_int64) for name in ("tokens", "decoding", "table_width")),
-        *((name, c_void_p) for name in ("positions", "blocks", "tables", "cos", "signed_sin")),
+        *((name, c_int64) for name in ("token_count", "run_count")),
+        *((name, c_void_p) for name in ("positions", "blocks", "runs", "tables", "cos", "signed_sin")),
     ]
 
 
@@ -36,8 +36,9 @@ class Kernels:
         library.add_and_norm.argtypes = [*[c_void_p] * 4, c_int64, c_int64, c_float]
         library.gate.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
         library.multiply.argtypes = [*[c_void_p] * 3, *[c_int64] * 3]
-        library.store_and_decode.argtypes = [c_void_p] * 4
+        library.store_and_attend.argtypes = [c_void_p] * 4
         library.grow_team(c_int64(torch.get_num_threads()))
+        self.run_tokens = c_int64.in_dll(library, "run_tokens").value
         self._layers: dict[AttentionLayer, _Attention] = {}
 
     def matmul_by(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -69,37 +70,35 @@ class Kernels:
         self._library.gate(halves.data_ptr(), gated.data_ptr(), rows, width // 2)
         return gated
 
-    def store_and_decode(self, layer: AttentionLayer, step: _Step, heads: Tensor, attended: Tensor) -> None:
+    def store_and_attend(self, layer: AttentionLayer, step: _Step, heads: Tensor, attended: Tensor) -> None:
         if (fields := self._layers.get(layer)) is None:
             query_norm, key_norm = [weight.data_ptr() for weight in layer.head_norms] or (None, None)
             shape = layer.num_heads, layer.num_kv_heads, layer.window or 0, layer.scale, layer.epsilon
             cache = layer.cache.keys.data_ptr(), layer.cache.values.data_ptr()
             fields = self._layers[layer] = _Attention(*shape, query_norm, key_norm, *cache)
-        self._library.store_and_decode(
+        self._library.store_and_attend(
             addressof(fields), addressof(step), heads.data_ptr(), attended.data_ptr()
         )
 
 
-class CompiledBatch(PagedBatch):
-    """Prompts are still attended by PyTorch, whose kernel is the better one for many queries."""
+class CompiledBatch:
+    """Owns the layout of one step's tokens, as attention.c reads it."""
 
     def __init__(self, spans: Sequence[Span], rotary: Rotary, kernels: Kernels) -> None:
-        super().__init__(spans, rotary)
         self._kernels = kernels
-        width = max((len(span.blocks) for span in self._singles), default=0)
-        self._tables = torch.tensor(
-            [span.blocks + [0] * (width - len(span.blocks)) for span in self._singles]
-        )
-        arrays = self._positions, self._blocks, self._tables, self._cos, self._signed_sin
-        sizes = len(self._positions), len(self._singles), width
-        self._step = _Step(*sizes, *(array.data_ptr() for array in arrays))
+        runs: list[int] = []
+        tables: list[int] = []
+        stop = 0
+        for span in spans:
+            start, stop = stop, stop + len(span.token_ids)
+            for first in range(start, stop, kernels.run_tokens):
+                runs += first, min(kernels.run_tokens, stop - first), len(tables)
+            tables += span.blocks
+        positions, blocks = token_places(spans, rotary.device)
+        self._arrays = positions, blocks, torch.tensor(runs), torch.tensor(tables), *rotary(positions)
+        self._step = _Step(stop, len(runs) // 3, *(array.data_ptr() for array in self._arrays))
 
     def attend(self, heads: Tensor, layer: AttentionLayer) -> Tensor:
-        width = layer.num_heads * layer.head_dim
-        attended = torch.empty(heads.shape[0], width)
-        self._kernels.store_and_decode(layer, self._step, heads, attended)
-        if self._prompts:
-            queries = heads[:, :width].view(-1, layer.num_heads, layer.head_dim)
-            for rows, kernel in self._prompt_kernels(layer.window, queries):
-                attended[rows] = kernel(queries[rows], layer.cache)
+        attended = torch.empty(heads.shape[0], layer.num_heads * layer.head_dim)
+        self._kernels.store_and_attend(layer, self._step, heads, attended)
         return attended

@@ -9,6 +9,13 @@
 #endif
 
 #define VECTOR(type, lanes) type __attribute__((vector_size(4 * (lanes)), aligned(4), may_alias))
-#define UNROLLED _Pragma("GCC unroll 64")  // so that an array of vectors is kept in registers
+#define INLINED static inline __attribute__((always_inline))  // so that its loops have constant bounds
+
+// A loop that is unrolled whole, so that an array of vectors is kept in registers.
+#if defined(__clang__)
+#define EACH(index, count) _Pragma("clang loop unroll(full)") for (int index = 0; index < (count); index++)
+#else
+#define EACH(index, count) _Pragma("GCC unroll 64") for (int index = 0; index < (count); index++)
+#endif
 
 typedef VECTOR(float, LANES) Floats;

@@ -53,10 +53,9 @@ typedef struct {
     int64_t rows, depth, columns, panels_a_task, tasks_a_band;
 } Product;
 
-// Inlined for each number of rows, so that the sums are registers. It also fetches weights that come later.
-static inline __attribute__((always_inline)) void tile(const Product *product, int64_t panel,
-                                                       int64_t first_row, int rows, const char *coming,
-                                                       int64_t coming_stride) {
+// Meanwhile it fetches weights that come later.
+INLINED void tile(const Product *product, int64_t panel, int64_t first_row, int rows, const char *coming,
+                  int64_t coming_stride) {
     int64_t depth = product->depth, column = panel * PANEL_COLUMNS;
     const Line *weights = product->panels + panel * depth;
     const float *inputs = product->inputs + first_row * depth;
@@ -64,12 +63,12 @@ static inline __attribute__((always_inline)) void tile(const Product *product, i
     for (int64_t i = 0; i < depth; i++) {
         __builtin_prefetch(coming + i * coming_stride, 0, 2);
         Floats left = LEFT(weights[i]), right = RIGHT(weights[i]);
-        UNROLLED for (int row = 0; row < rows; row++) {
+        EACH(row, rows) {
             lefts[row] += left * inputs[row * depth + i];
             rights[row] += right * inputs[row * depth + i];
         }
     }
-    UNROLLED for (int row = 0; row < rows; row++) {
+    EACH(row, rows) {
         Floats sums[] = {lefts[row], rights[row]};
         float *out = product->out + (first_row + row) * product->columns + column;
         if (column + PANEL_COLUMNS <= product->columns)
