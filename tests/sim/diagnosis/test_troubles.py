@@ -127,6 +127,14 @@ def test_a_broken_engine_comes_before_the_overload_that_it_causes(fault, engines
     assert diagnoses[-1].findings[0].engines == ["#0"]
 
 
+def test_a_tenant_that_hammers_its_own_limit_neither_hides_an_overload_nor_adds_to_it():
+    _, staged, rows = TROUBLES["no streams"]
+    alone = diagnosed(staged, rows)[-1].findings[0]
+    staged = scenario(SILENT, 1, tenants={"a": TenantConfig(tokens_per_minute=1)}, **TARGETS)
+    overload, limit = diagnosed(staged, rows + chats(100, SECONDS, seed=1, tenant="a"))[-1].findings
+    assert (overload.kind, overload.change, limit.tenant) == (alone.kind, alone.change, "a")
+
+
 def test_a_trouble_that_has_ended_says_so_and_is_then_forgotten():
     diagnoses = diagnosed(scenario(SLOTTED, **TARGETS), chats(8, 20) + chats(0.5, 100, seed=1, from_s=20))
     assert diagnoses[19].health == "critical"

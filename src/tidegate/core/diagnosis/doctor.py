@@ -1,16 +1,17 @@
 """Puts the diagnosis together. The server asks for it once a second, and shows that one everywhere."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
+from operator import itemgetter
 
 from tidegate.core.diagnosis import rules
 from tidegate.core.diagnosis.finding import Diagnosis, Finding
 from tidegate.core.diagnosis.fleet import EngineNote, Fleet
 from tidegate.core.diagnosis.load import LOAD_MISHAPS, Overload
 from tidegate.core.diagnosis.timings import targets_of
-from tidegate.core.diagnosis.trouble import find_trouble
+from tidegate.core.diagnosis.trouble import Trouble, find_trouble
 from tidegate.core.dispatcher import Dispatcher
-from tidegate.core.recent.recent import LONG_WAIT_S, Sender, count, has_no_deadline
+from tidegate.core.recent.recent import IS_APART, LONG_WAIT_S, MODEL, TENANT, Sender, count, has_no_deadline
 from tidegate.core.recent.window import Mishap, Series, Tally, grouped, slice_start_s, total
 
 WAITERS_READ = 1024
@@ -35,21 +36,20 @@ class Doctor:
     ) -> Diagnosis:
         """`others` are what the gateway has found outside the core."""
         entries = self.entries(now)
-        interactive = [entry for entry in entries if not entry[1][2]]
-        by_model = grouped(entries, lambda sender: sender[0])
-        interactive_by_model = grouped(interactive, lambda sender: sender[0])
-        limited = {sender[1] for _, sender, tally in entries if tally.count(rules.TENANT_LIMITS)}
-        by_tenant = grouped((each for each in entries if each[1][1] in limited), lambda sender: sender[1])
+        of_load = [(start_s, sender, tally) for start_s, sender, tally in entries if not sender[IS_APART]]
+        by_model, load_by_model = grouped(entries, itemgetter(MODEL)), grouped(of_load, itemgetter(MODEL))
+        limited = {sender[TENANT] for _, sender, tally in entries if tally.count(rules.TENANT_LIMITS)}
+        by_tenant = _by_tenant(entries, lambda sender: sender[TENANT] in limited)
         findings = [
             *filter(None, self._fleet.findings(by_model, notes or {}, now)),
-            *self._overloads(interactive_by_model, interactive, now),
+            *self._overloads(load_by_model, of_load, now),
             *rules.tenant_findings(by_tenant, now),
             *rules.model_findings(by_model, now),
             *others,
         ]
         findings = sorted(findings, key=lambda finding: finding.rank)[:MAX_FINDINGS]
         self._date(findings, now)
-        targets = {name: targets_of(total(series).timings) for name, series in interactive_by_model.items()}
+        targets = {name: targets_of(total(series).timings) for name, series in load_by_model.items()}
         self.diagnosis = Diagnosis(
             findings[0].severity if findings and findings[0].ended_secs_ago is None else "healthy",
             findings,
@@ -79,20 +79,18 @@ class Doctor:
             since_s = self._suspected_s[model] = earlier.get(model, now)
             if trouble.mishaps < BURST_REQUESTS and min(trouble.until_s, now) - since_s < BURST_S:
                 continue
-            engines = [
-                engine
-                for engine in self._core.directory.engines.values()
-                if engine.ready and engine.role != "prefill" and model in engine.cards
-            ]
-            if engines:  # or else that is the finding
-                own = [engine for engine in engines if engine.provider is None]
-                by_tenant = grouped(
-                    (each for each in entries if each[1][0] == model), lambda sender: sender[1]
-                )
-                tenants = {
-                    name: total(each, trouble.from_s, trouble.until_s) for name, each in by_tenant.items()
-                }
-                yield Overload(self._core, model, own or engines, trouble, tenants).finding()
+            if finding := self._explain(model, trouble, entries):
+                yield finding
+
+    def _explain(self, model: str, trouble: Trouble, entries: list[Entry]) -> Finding | None:
+        """`None` without an engine, as that is then the finding."""
+        ready = [each for each in self._core.directory.engines.values() if each.ready and model in each.cards]
+        if not (engines := [engine for engine in ready if engine.role != "prefill"]):
+            return None
+        own = [engine for engine in engines if engine.provider is None]
+        by_tenant = _by_tenant(entries, lambda sender: sender[MODEL] == model)
+        tenants = {name: total(each, trouble.from_s, trouble.until_s) for name, each in by_tenant.items()}
+        return Overload(self._core, model, own or engines, trouble, tenants).finding()
 
     def _date(self, findings: list[Finding], now: float) -> None:
         earlier, self._began_s = self._began_s, {}
@@ -100,3 +98,9 @@ class Doctor:
             began_s = min(earlier.get(finding.subject, now), now - finding.began_secs_ago)
             finding.began_secs_ago = round(now - began_s, 1)
             self._began_s[finding.subject] = began_s
+
+
+def _by_tenant(entries: list[Entry], is_wanted: Callable[[Sender], bool]) -> dict[str, Series]:
+    return grouped(
+        ((at, sender, tally) for at, sender, tally in entries if is_wanted(sender)), itemgetter(TENANT)
+    )

@@ -19,8 +19,8 @@ class Kind(StrEnum):
     ENGINE_DOWN = "engine_down"
     LOST_STORE = "lost_store"
     GATEWAY_FULL = "gateway_full"
-    IMPOSSIBLE_TARGET = "impossible_target"
     CACHE_THRASHING = "cache_thrashing"
+    IMPOSSIBLE_TARGET = "impossible_target"
     LOW_CAP = "low_cap"
     SHORT_QUEUE = "short_queue"
     FLOODING_TENANT = "flooding_tenant"
@@ -37,7 +37,7 @@ class Kind(StrEnum):
 
 
 _KINDS = list(Kind)
-OVERLOADS = _KINDS[_KINDS.index(Kind.IMPOSSIBLE_TARGET) : _KINDS.index(Kind.LATE_ANSWERS) + 1]
+OVERLOADS = _KINDS[_KINDS.index(Kind.CACHE_THRASHING) : _KINDS.index(Kind.LATE_ANSWERS) + 1]
 
 
 class Finding(Struct, kw_only=True):

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from tidegate.core import tuning
 from tidegate.core.diagnosis import words
@@ -40,8 +39,8 @@ class Overload:
 
     def finding(self) -> Finding:
         return (
-            self._impossible_target()
-            or self._cache_thrashing()
+            self._cache_thrashing()  # which makes prompts long to read, and so a target seem impossible
+            or self._impossible_target()
             or self._low_cap()
             or self._short_queue()
             or self._late_answers()
@@ -50,25 +49,6 @@ class Overload:
         )
 
     # The causes.
-
-    def _impossible_target(self) -> Finding | None:
-        if (feasible := targets_of(self.trouble.tally.timings)) is None:
-            return None
-        missed = {name: self._tight_targets(tally, feasible) for name, tally in self.tenants.items()}
-        missed = {name: targets for name, targets in missed.items() if targets}
-        if sum(self.tenants[name].count(LOAD_MISHAPS) for name in missed) <= MOST * self.trouble.mishaps:
-            return None
-        targets = missed[max(missed, key=lambda name: self.tenants[name].count(LOAD_MISHAPS))]
-        reasons, change = [], {}
-        for key, target_ms in targets.items():
-            least_ms = getattr(feasible, f"least_{key}_ms")
-            relation = "is below" if target_ms < least_ms else "leaves no room above"
-            reasons.append(f"{key}_slo_ms of {target_ms:,.0f} {relation} the engine's own {least_ms:,.0f} ms")
-            change[f"{key}_slo_ms"] = getattr(feasible, f"{key}_slo_ms")
-        settings = " and ".join(f"{key} to {value:.0f}" for key, value in change.items())
-        remedy = f"More engines will not help. Raise {settings}, or use a faster engine."
-        tenant = next(iter(missed)) if len(missed) == 1 else None
-        return self._finding(Kind.IMPOSSIBLE_TARGET, " and ".join(reasons), remedy, tenant, change)
 
     def _cache_thrashing(self) -> Finding | None:
         tally, core = self.trouble.tally, self.core
@@ -92,17 +72,32 @@ class Overload:
         remedy = f"Add about {words.counted(more, 'more engine')}, or give the engines larger caches."
         return self._finding(Kind.CACHE_THRASHING, cause, remedy, change={"more_engines": more})
 
+    def _impossible_target(self) -> Finding | None:
+        if (feasible := targets_of(self.trouble.tally.timings)) is None:
+            return None
+        missed = {name: self._tight_targets(tally, feasible) for name, tally in self.tenants.items()}
+        missed = {name: targets for name, targets in missed.items() if targets}
+        if sum(self.tenants[name].count(LOAD_MISHAPS) for name in missed) <= MOST * self.trouble.mishaps:
+            return None
+        targets = missed[max(missed, key=lambda name: self.tenants[name].count(LOAD_MISHAPS))]
+        reasons, change = [], {}
+        for key, target_ms in targets.items():
+            least_ms = getattr(feasible, f"least_{key}_ms")
+            relation = "is below" if target_ms < least_ms else "leaves no room above"
+            reasons.append(f"{key}_slo_ms of {target_ms:,.0f} {relation} the engine's own {least_ms:,.0f} ms")
+            change[f"{key}_slo_ms"] = getattr(feasible, f"{key}_slo_ms")
+        settings = " and ".join(f"{key} to {value:.0f}" for key, value in change.items())
+        remedy = f"More engines will not help. Raise {settings}, or use a faster engine."
+        return self._finding(Kind.IMPOSSIBLE_TARGET, " and ".join(reasons), remedy, change)
+
     def _low_cap(self) -> Finding | None:
         holds, capacity = self.trouble.tally.holds, self._capacity
         if not self._explains(CAPS, holds):
             return None
         cap = max(CAPS, key=holds.__getitem__)
-        cause = words.cause(cap) + (
-            f" = {value:,}" if (value := getattr(self.core.settings.limits, cap)) else ""
-        )
-        remedy = (
-            f"If the engines can take more, raise {cap} or remove it: pacing finds their limit by itself."
-        )
+        value = getattr(self.core.settings.limits, cap)
+        cause = f"{words.cause(cap)} = {value:,}" if value else words.cause(cap)
+        remedy = f"If the engines can take more, raise {cap} or remove it: pacing finds their limit."
         if capacity is None:
             is_full = all(each.sequences >= (each.info.max_sequences or math.inf) for each in self.engines)
             return None if is_full else self._finding(Kind.LOW_CAP, cause, remedy)
@@ -134,43 +129,36 @@ class Overload:
         was_held = self._explains(tally.holds, tally.holds)
         if was_held or (self._capacity is not None and self._capacity.needed_running() is None):
             return None
-        feasible = targets_of(tally.timings)
-        remedy = f"Look for a slow engine, or other load on them. {feasible.advice if feasible else ''}"
-        return self._finding(
-            Kind.LATE_ANSWERS, "nothing held them here, but the engines were slow", remedy.strip()
-        )
+        remedy = "Look for a slow engine, or other load on them."
+        if feasible := targets_of(tally.timings):
+            remedy += f" {feasible.advice}"
+        return self._finding(Kind.LATE_ANSWERS, "nothing held them here, but the engines were slow", remedy)
 
     def _flooding_tenant(self) -> Finding | None:
         whole = self.trouble.tally
         name, flood = max(self.tenants.items(), key=lambda item: item[1].offered_tokens)
-        others_tokens = whole.offered_tokens - flood.offered_tokens
-        room_tokens = whole.served_tokens * LOAD_SHARE - others_tokens
         share = flood.offered_tokens / (whole.offered_tokens or math.inf)
         # Of two tenants, one always has the greater part. A flood is well past an even one.
         if share <= (1 + 1 / len(self.tenants)) / 2 or name == OTHER_TENANTS or not flood.requests:
             return None
-        others = whole.requests - flood.requests
-        cause = (
-            f"tenant {words.quoted(name)} sends {share:.0%} of the load. Of its own requests, {_harm(flood)}"
-        )
-        if others:
+        cause = f"tenant {words.quoted(name)} sends {min(share, 1):.0%} of the load"
+        if others := whole.requests - flood.requests:
+            others_hit = self.trouble.mishaps - flood.count(LOAD_MISHAPS)
             cause += (
-                f"; of the others', {(self.trouble.mishaps - flood.count(LOAD_MISHAPS)) / others:.0%} are hit"
+                f". Of its own requests, {_harm(flood)}; of the others', {others_hit / others:.0%} are hit"
             )
         slower, engines, change = "", "engines", dict[str, float]()
         if self._capacity is not None:
             change["more_engines"] = more = self._capacity.more_engines()
             engines = f"about {words.counted(more, 'more engine')}"
-            if (
-                room_tokens > whole.served_tokens * tuning.SMALL_PART
-            ):  # or the others leave it next to nothing
+            room_tokens = whole.served_tokens * LOAD_SHARE - (whole.offered_tokens - flood.offered_tokens)
+            if room_tokens > whole.served_tokens * tuning.SMALL_PART:  # the others leave it some
                 rate = flood.requests / self.trouble.span_s
-                change["tenant_requests_per_s"] = fits = float(
-                    f"{rate * room_tokens / flood.offered_tokens:.2g}"
-                )
-                slower = f" from {rate:.1f} to about {fits:g} requests a second"
+                fitting_rate = f"{rate * room_tokens / flood.offered_tokens:.2g}"
+                change["tenant_requests_per_s"] = float(fitting_rate)
+                slower = f" from {rate:.1f} to about {float(fitting_rate):g} requests a second"
         remedy = f"Have it slow down{slower}, or make its work batch work. To serve it all, add {engines}."
-        return self._finding(Kind.FLOODING_TENANT, cause, remedy, name, change)
+        return self._finding(Kind.FLOODING_TENANT, cause, remedy, change, name)
 
     def _too_few_engines(self) -> Finding:
         hold, (change, advice) = words.most_common(self.trouble.tally.holds), self._longer_queue()
@@ -213,26 +201,24 @@ class Overload:
         """The change and its sentence, if requests find no place in a queue that could not hold a burst."""
         tally = self.trouble.tally
         places = round_up(max(tuning.FEW_SAMPLES, tally.requests / self.trouble.span_s * LONG_WAIT_S))
-        if places < 2 * self.core.settings.interactive.max_sequences or not self._explains(
-            NO_PLACE, tally.mishaps
-        ):
+        is_short = places >= 2 * self.core.settings.interactive.max_sequences
+        if not (is_short and self._explains(NO_PLACE, tally.mishaps)):
             return {}, ""
-        return {
-            "max_waiting_queue_length": places
-        }, f" Raise max_waiting_queue_length to about {places:,.0f}."
+        advice = f" Raise max_waiting_queue_length to about {places:,.0f}."
+        return {"max_waiting_queue_length": places}, advice
 
     def _finding(
         self,
         kind: Kind,
         cause: str,
         remedy: str,
+        change: dict[str, float] | None = None,
         tenant: str | None = None,
-        change: dict[str, Any] | None = None,
     ) -> Finding:
         hit = {name: tally.count(LOAD_MISHAPS) for name, tally in self.tenants.items()}
         worst = max(hit, key=hit.__getitem__)
         problem = f"Of the requests for {words.quoted(self.model)}, {_harm(self.trouble.tally)}: {cause}."
-        if kind is not Kind.FLOODING_TENANT and hit[worst] > LOAD_SHARE * self.trouble.mishaps:
+        if tenant is None and hit[worst] > LOAD_SHARE * self.trouble.mishaps:
             tenant = worst
             problem += f" It falls on tenant {words.quoted(tenant)}."
         severity = "critical" if self.trouble.share >= CRITICAL_SHARE else "warning"

@@ -1,10 +1,12 @@
 """Counts each request and each failed attempt as it ends."""
 
+from typing import Final
+
 from tidegate.core import tuning
 from tidegate.core.engines.state import Flight
 from tidegate.core.recent.window import Mishap, Tally, Timing, Window
 from tidegate.core.recent.working_set import WorkingSet
-from tidegate.core.types.outcomes import COMPLETED, Outcome
+from tidegate.core.types.outcomes import BY_RULE, COMPLETED, Outcome
 from tidegate.core.types.receipt import Receipt
 from tidegate.core.types.setbacks import Blame
 from tidegate.core.types.targets import GRACE_TOKENS
@@ -17,7 +19,10 @@ TIMINGS_KEPT = 32  # for a sender in a slice
 LEAST_AWAY_S = 0.4  # an equal request that comes sooner after a refusal is no retry
 
 Sender = tuple[str, str, bool]
-"""A base model, a tenant, and whether it is batch work."""
+"""A base model, a tenant, and whether it says nothing of load: batch work, or what a rule has refused."""
+MODEL: Final = 0
+TENANT: Final = 1
+IS_APART: Final = 2
 
 
 class Recent:
@@ -29,10 +34,11 @@ class Recent:
         self.working_set = WorkingSet()
 
     def on_measured(self, ticket: Ticket, now: float) -> None:
-        self._tally(ticket, now).offered_tokens += ticket.cost_tokens
+        self._tally(ticket, ticket.arrival.batch, now).offered_tokens += ticket.cost_tokens
 
     def on_end(self, ticket: Ticket, receipt: Receipt, flight: Flight | None, now: float) -> None:
-        tally = self._tally(ticket, now)
+        is_ruled_out = receipt.refusal is not None and receipt.refusal.reason in BY_RULE
+        tally = self._tally(ticket, ticket.arrival.batch or is_ruled_out, now)
         if ticket.stayed_away_s >= LEAST_AWAY_S:  # it was offered before it was refused, and counts once
             tally.offered_tokens -= ticket.cost_tokens
         elif not ticket.cost_tokens:
@@ -45,13 +51,13 @@ class Recent:
     def on_failure(self, flight: Flight, blame: Blame, now: float) -> None:
         self.engines.tally(flight.engine.name, now).note(blame.name, now)
 
-    def _tally(self, ticket: Ticket, now: float) -> Tally:
+    def _tally(self, ticket: Ticket, is_apart: bool, now: float) -> Tally:
         arrival, model = ticket.arrival, ticket.model.base.card.name
-        tallies, sender = self.senders.open_slice(now), (model, arrival.tenant.name, arrival.batch)
+        tallies, sender = self.senders.open_slice(now), (model, arrival.tenant.name, is_apart)
         if (tally := tallies.get(sender)) is not None:
             return tally
         is_crowded = len(tallies) >= MAX_SENDERS and not ticket.has_quota
-        return self.senders.tally((model, OTHER_TENANTS, arrival.batch) if is_crowded else sender, now)
+        return self.senders.tally((model, OTHER_TENANTS, is_apart) if is_crowded else sender, now)
 
     def _on_answer(self, tally: Tally, ticket: Ticket, receipt: Receipt, flight: Flight, now: float) -> None:
         of_engine = self.engines.tally(flight.engine.name, now)

@@ -43,6 +43,7 @@ BY_CALENDAR = frozenset(
     (Reason.TENANT_DAILY_TOKENS, Reason.TENANT_MONTHLY_TOKENS, Reason.PROVIDER_DAILY_TOKENS)
 )
 OVER_QUOTA = BY_CALENDAR | {Reason.TENANT_CONCURRENCY, Reason.TENANT_TOKENS}
+BY_RULE = OVER_QUOTA | {Reason.NO_BUCKET, Reason.DRAINING}  # more engines would not have helped
 
 
 class Refusal(Struct, frozen=True, gc=False):

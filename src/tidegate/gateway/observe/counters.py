@@ -9,7 +9,7 @@ from time import monotonic
 
 from tidegate.config.serve import ServeConfig
 from tidegate.core.recent.recent import OTHER_TENANTS
-from tidegate.core.types.outcomes import OVER_QUOTA, Outcome, Reason
+from tidegate.core.types.outcomes import BY_RULE, Outcome
 from tidegate.gateway.http.messages import HttpRequest
 from tidegate.gateway.observe.ledger import Ledger
 from tidegate.gateway.observe.rejections import Rejections
@@ -20,7 +20,6 @@ log = logging.getLogger("tidegate")
 BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0)
 MAX_UNCONFIGURED_TENANTS = 64  # clients choose these names
 WARNING_EVERY_S = 10.0
-_BY_RULE = OVER_QUOTA | {Reason.NO_BUCKET, Reason.DRAINING}
 
 
 class Histogram:
@@ -102,7 +101,7 @@ class Counters:
             of_model.refused += 1
             of_tenant.refused += 1
             self.refusals[receipt.refusal.reason] += 1
-            of_model.refused_by_rule += receipt.refusal.reason in _BY_RULE
+            of_model.refused_by_rule += receipt.refusal.reason in BY_RULE
         elif receipt.started_s is None:
             of_model.abandoned += receipt.outcome is Outcome.CANCELLED
         else:

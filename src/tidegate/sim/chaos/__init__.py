@@ -6,6 +6,7 @@ Every fault ends. Then everything must drain, and the fleet must serve again.
 from random import Random
 
 from tidegate.core.audit import BooksError, check_books, check_lives
+from tidegate.core.diagnosis.doctor import Doctor
 from tidegate.core.types.outcomes import Outcome, Reason
 from tidegate.sim.chaos.draws import draw_scenario, draw_storm
 from tidegate.sim.chaos.leftovers import leftovers
@@ -26,17 +27,21 @@ def run_chaos(seed: int) -> list[Result]:
     rng = Random(seed)
     scenario = draw_scenario(rng, seed)
     rows = [*draw_storm(rng), Row(HEALED_S, 100, 10)]
-    events = 0
+    events, examined_s = 0, 0.0
 
     def check() -> None:
-        nonlocal events
+        nonlocal events, examined_s
         check_books(simulation.core)
         check_lives(simulation.core, simulation.clock.now)
+        if simulation.core.arrived < len(rows) - 1 and simulation.clock.now >= examined_s + 1:
+            examined_s = simulation.clock.now
+            doctor.examine(examined_s)  # whatever the storm, there is a diagnosis
         events += 1
         if events > MOST_EVENTS:
             raise BooksError("The run does not end.")
 
     simulation = Upheavals(scenario, rows, rng)
+    doctor = Doctor(simulation.core)
     try:
         results = simulation.run(check=check)
         _require_recovery(simulation, results)

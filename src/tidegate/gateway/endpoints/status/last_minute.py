@@ -1,12 +1,14 @@
 """The last minute's figures, by tenant, model and engine, with those in trouble first."""
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 
 from tidegate.core.diagnosis import words
 from tidegate.core.diagnosis.doctor import Doctor
 from tidegate.core.diagnosis.finding import Kind
 from tidegate.core.diagnosis.fleet import FAULTS, REJECTIONS, last_error
 from tidegate.core.dispatcher import Dispatcher
+from tidegate.core.recent.recent import MODEL, TENANT
 from tidegate.core.recent.window import SLICE_S, Mishap, Series, grouped, slice_start_s, total
 from tidegate.core.types.outcomes import Reason
 from tidegate.fleet.worker import Worker
@@ -24,9 +26,9 @@ def last_minute(
 ) -> LastMinute:
     entries = list(core.recent.senders.entries(now))
     by_model = {name: Series() for name, model in core.directory.models.items() if model.base is model}
-    by_model |= grouped(entries, lambda sender: sender[0])
-    tenants = _rows(grouped(entries, lambda sender: sender[1]), now)
-    holds = grouped(doctor.entries(now), lambda sender: sender[0])
+    by_model |= grouped(entries, itemgetter(MODEL))
+    tenants = _rows(grouped(entries, itemgetter(TENANT)), now)
+    holds = grouped(doctor.entries(now), itemgetter(MODEL))
     return LastMinute(
         all=_row("", grouped(entries, lambda _: "").get("", {}), now),
         tenants=tenants[:MAX_TENANTS],
