@@ -89,8 +89,7 @@ class Doctor:
             return None
         own = [engine for engine in engines if engine.provider is None]
         by_tenant = _by_tenant(entries, lambda sender: sender[MODEL] == model)
-        tenants = {name: total(each, trouble.from_s, trouble.until_s) for name, each in by_tenant.items()}
-        return Overload(self._core, model, own or engines, trouble, tenants).finding()
+        return Overload(self._core, model, own or engines, trouble, by_tenant).finding()
 
     def _date(self, findings: list[Finding], now: float) -> None:
         earlier, self._began_s = self._began_s, {}

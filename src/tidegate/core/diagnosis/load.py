@@ -17,7 +17,7 @@ from tidegate.core.dispatcher import Dispatcher
 from tidegate.core.engines.state import EngineState
 from tidegate.core.placement.holds import Hold
 from tidegate.core.recent.recent import LONG_WAIT_S, OTHER_TENANTS
-from tidegate.core.recent.window import Mishap, Tally
+from tidegate.core.recent.window import Mishap, Series, Tally, total
 from tidegate.core.types.outcomes import FOR_LOAD, Reason
 
 CAPS = frozenset(reason for reason in Reason if reason.startswith("max_"))
@@ -26,6 +26,7 @@ NO_PLACE = CAPS | {Reason.QUEUE_FULL, Reason.DISPLACED}
 REFUSALS = FOR_LOAD | CAPS
 DELAYS = (Mishap.LATE, Mishap.LONG_WAIT, Mishap.ABANDONED)
 LOAD_MISHAPS = frozenset((*REFUSALS, *DELAYS))
+LEAST_OTHERS = 3  # requests of other tenants in the minute, or the one tenant is simply the traffic
 MOST = 0.5  # a cause is named if it explains more than this share of the trouble
 
 
@@ -35,7 +36,7 @@ class Overload:
     model: str
     engines: list[EngineState]  # the ready ones that write its answers; at least one
     trouble: Trouble
-    tenants: dict[str, Tally]  # during the trouble; those that were there only before it have empty ones
+    by_tenant: dict[str, Series]
 
     def finding(self) -> Finding:
         return (
@@ -75,11 +76,11 @@ class Overload:
     def _impossible_target(self) -> Finding | None:
         if (feasible := targets_of(self.trouble.tally.timings)) is None:
             return None
-        missed = {name: self._tight_targets(tally, feasible) for name, tally in self.tenants.items()}
+        missed = {name: self._tight_targets(tally, feasible) for name, tally in self._tenants.items()}
         missed = {name: targets for name, targets in missed.items() if targets}
-        if sum(self.tenants[name].count(LOAD_MISHAPS) for name in missed) <= MOST * self.trouble.mishaps:
+        if sum(self._tenants[name].count(LOAD_MISHAPS) for name in missed) <= MOST * self.trouble.mishaps:
             return None
-        targets = missed[max(missed, key=lambda name: self.tenants[name].count(LOAD_MISHAPS))]
+        targets = missed[max(missed, key=lambda name: self._tenants[name].count(LOAD_MISHAPS))]
         reasons, change = [], {}
         for key, target_ms in targets.items():
             least_ms = getattr(feasible, f"least_{key}_ms")
@@ -136,10 +137,12 @@ class Overload:
 
     def _flooding_tenant(self) -> Finding | None:
         whole = self.trouble.tally
-        name, flood = max(self.tenants.items(), key=lambda item: item[1].offered_tokens)
+        name, flood = max(self._tenants.items(), key=lambda item: item[1].offered_tokens)
         share = flood.offered_tokens / (whole.offered_tokens or math.inf)
         # Of two tenants, one always has the greater part. A flood is well past an even one.
-        if share <= (1 + 1 / len(self.tenants)) / 2 or name == OTHER_TENANTS or not flood.requests:
+        if share <= (1 + 1 / len(self._tenants)) / 2 or name == OTHER_TENANTS or not flood.requests:
+            return None
+        if total(self.trouble.series).requests - total(self.by_tenant[name]).requests < LEAST_OTHERS:
             return None
         cause = f"tenant {words.quoted(name)} sends {min(share, 1):.0%} of the load"
         if others := whole.requests - flood.requests:
@@ -175,6 +178,12 @@ class Overload:
         return self._finding(Kind.TOO_FEW_ENGINES, cause, remedy + advice, change=change)
 
     # What they share.
+
+    @cached_property
+    def _tenants(self) -> dict[str, Tally]:
+        """During the trouble."""
+        stretch = self.trouble.from_s, self.trouble.until_s
+        return {name: total(series, *stretch) for name, series in self.by_tenant.items()}
 
     @cached_property
     def _capacity(self) -> Capacity | None:
@@ -215,7 +224,7 @@ class Overload:
         change: dict[str, float] | None = None,
         tenant: str | None = None,
     ) -> Finding:
-        hit = {name: tally.count(LOAD_MISHAPS) for name, tally in self.tenants.items()}
+        hit = {name: tally.count(LOAD_MISHAPS) for name, tally in self._tenants.items()}
         worst = max(hit, key=hit.__getitem__)
         problem = f"Of the requests for {words.quoted(self.model)}, {_harm(self.trouble.tally)}: {cause}."
         if tenant is None and hit[worst] > LOAD_SHARE * self.trouble.mishaps:
