@@ -50,7 +50,9 @@ def test_a_key_is_its_flag_with_underscores(field):
     base = {"model": "m", "buckets": [{"id": "b", "prefill": {}, "decode": {}}]}
     Path("base.json").write_text(json.dumps(base))
     Path("more.json").write_text(json.dumps({**base, field.name: value}))
-    flag = f"{flag_name(field.name)} {value}" if value is not False else flag_name(f"no_{field.name}")
+    flag = f"{flag_name(field.name)} {value}"
+    if isinstance(value, bool):
+        flag = flag_name(field.name if value else f"no_{field.name}")
     from_flag = serve_config(f"--config base.json {flag}")
     assert getattr(from_flag, field.name) == value
     assert from_flag == serve_config("--config more.json")
