@@ -93,11 +93,12 @@ def _show(console: Console, url: str, status: Status) -> None:
     console.print(Text.assemble(f"{url}: ", (state, f"bold {_STYLES[diagnosis.health]}"), f". {load}."))
     for finding in diagnosis.findings:
         _show_finding(console, finding)
-    if not (status.ttft_slo_ms or status.tpot_slo_ms):
+    has_targets = status.ttft_slo_ms or status.tpot_slo_ms
+    if not has_targets:
         for model, feasible in diagnosis.feasible_targets.items():
-            console.print(Text(f"\nNo target is set. For {words.quoted(model)}: {feasible.advice}"))
+            console.print(Text(f"\nNo general target is set. For {words.quoted(model)}: {feasible.advice}"))
     console.print("\nIn the last minute:")
-    columns = ("Requests", "In time", "Refused", "Refused now", "Mostly")
+    columns = ("Requests", "In time" if has_targets else "Answered", "Refused", "Refused now", "Mostly")
     _show_table(console, ("Model", *columns), map(_traffic, minute.models))
     _show_table(console, ("Tenant", *columns), map(_traffic, minute.tenants), minute.more_tenants)
     engines = ((row.url, row.state, row.answers, row.failures, row.last_error) for row in minute.engines)

@@ -95,6 +95,7 @@ async def test_the_command_shows_the_same_diagnosis_and_exits_by_it(serve, mock)
     await asyncio.sleep(1.1)
     code, output = await status_command(*words)
     assert code == 0 and "healthy" in output and "[red]a 1 100%" in output
+    assert "Answered" in output and "In time" not in output  # no target is set
     assert "\\x1b[2Jgpt" in output and "\x1b" not in output
 
     await lost.stop()
