@@ -1,8 +1,10 @@
 """The diagnosis of a running gateway: in its JSON, in a terminal and in its logs."""
 
 import asyncio
+import contextlib
 import json
 import math
+import sqlite3
 import sys
 
 import pytest
@@ -146,3 +148,27 @@ async def test_a_finding_that_lasts_is_logged_once(serve, engine):
     )
     await asyncio.sleep(1.1)
     assert gateway.log().count("failing_engine") == 1
+
+
+async def test_requests_that_cannot_be_understood(serve, engine):
+    gateway = await serve(engine)
+    for _ in range(4):
+        await gateway.post("/v1/chat/completions", data="{")
+    assert (await first_finding(gateway, "bad_requests"))["problem"].startswith("4 requests could not be")
+
+
+async def test_prompts_that_fit_no_bucket(serve, engine):
+    gateway = await serve(engine, buckets=[{"id": "short", "max_input_tokens": 4, "plain": {}}])
+    for _ in range(4):
+        await gateway.post("/v1/completions", json={"model": "m", "prompt": list(range(9))})
+    assert (await first_finding(gateway, "no_bucket"))["model"] == "m"
+
+
+async def test_a_database_that_takes_no_usage(serve, engine, tmp_path):
+    gateway = await serve(engine, database=f"sqlite:///{tmp_path}/db")
+    await gateway.until_metric("database_up", 1)
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
+        tables = [name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        database.executescript("".join(f"DROP TABLE {name};" for name in tables if "usage" in name))
+    await gateway.ask()
+    assert "no such table" in (await first_finding(gateway, "lost_database"))["problem"]

@@ -135,6 +135,12 @@ def test_a_tenant_that_hammers_its_own_limit_neither_hides_an_overload_nor_adds_
     assert (overload.kind, overload.change, limit.tenant) == (alone.kind, alone.change, "a")
 
 
+def test_one_slow_engine_is_not_taken_for_an_overload():
+    staged = scenario(engine(), 4, pacing="off", policy="round_robin", **TARGETS)
+    staged = replace(staged, profiles=(engine(), engine(), engine(), engine(step_s=0.15)))
+    assert first_kinds(diagnosed(staged, chats(5, SECONDS))[SETTLED_S:]) == {"late_answers"}
+
+
 def test_a_trouble_that_has_ended_says_so_and_is_then_forgotten():
     diagnoses = diagnosed(scenario(SLOTTED, **TARGETS), chats(8, 20) + chats(0.5, 100, seed=1, from_s=20))
     assert diagnoses[19].health == "critical"
