@@ -10,10 +10,11 @@ from msgspec import Meta
 from tidegate.cli import traffic
 from tidegate.config.errors import ConfigError
 from tidegate.config.sources.convert import convert
+from tidegate.core.diagnosis.words import counted
 from tidegate.sim.agents.crowd import MOST_AGENTS, WARM_UP_SHARE, Crowd
 from tidegate.sim.agents.simulation import CrowdSimulation
 from tidegate.sim.reports.crowd_summary import CrowdRun, CrowdSummary, summarize_crowd
-from tidegate.sim.reports.crowd_table import counted, played, print_crowd_table
+from tidegate.sim.reports.crowd_table import played, print_crowd_table
 from tidegate.sim.reports.preface import Preface
 from tidegate.sim.reports.terminal import heading_of, progress
 from tidegate.sim.scenario import Scenario

@@ -16,6 +16,7 @@ from tidegate.config.errors import ConfigError
 from tidegate.config.load import load
 from tidegate.config.serve import ServeConfig
 from tidegate.config.sources.flags import add_flags
+from tidegate.core.diagnosis.words import counted
 from tidegate.core.types.numbers import Fraction
 from tidegate.sim.agents.crowd import Crowd
 from tidegate.sim.agents.plan import CrowdPlanner
@@ -23,7 +24,7 @@ from tidegate.sim.feasible import idle_targets
 from tidegate.sim.plan import Neighbourhood, NoPlanError, Planner
 from tidegate.sim.profile import load_profile
 from tidegate.sim.reports.crowd_summary import CrowdSummary
-from tidegate.sim.reports.crowd_table import counted, crowd_sections
+from tidegate.sim.reports.crowd_table import crowd_sections
 from tidegate.sim.reports.preface import Preface, assumptions, describe_targets
 from tidegate.sim.reports.summary import Summary
 from tidegate.sim.reports.terminal import (

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from msgspec import Struct, structs
 
-from tidegate.core.diagnosis.feasible import FEASIBLE_SHARE, FeasibleTargets, Pace, feasible_targets
+from tidegate.core.diagnosis.feasible import FEASIBLE_SHARE, FeasibleTargets, Pace, feasible_targets, quantile
 from tidegate.core.types.outcomes import Outcome
 from tidegate.core.types.targets import GRACE_TOKENS
 from tidegate.sim.profile import Profile, with_engine_flags
@@ -94,5 +94,5 @@ def _as_served(result: Result, alone: Pace) -> Pace:
 
 
 def _covering(paces: Iterable[Pace]) -> Pace:
-    columns = [sorted(times_s) for times_s in zip(*paces, strict=True)]
-    return Pace(*(times_s[int(len(times_s) * FEASIBLE_SHARE)] for times_s in columns)) if columns else UNKNOWN
+    columns = list(zip(*paces, strict=True))
+    return Pace(*map(quantile, columns)) if columns else UNKNOWN

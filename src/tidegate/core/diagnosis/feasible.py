@@ -1,6 +1,7 @@
 """Which latency targets a fleet can keep. The status page, `simulate` and `plan` all say it this way."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -37,6 +38,11 @@ def feasible_targets(idle: Pace, loaded: Pace) -> FeasibleTargets | None:
     if needs := [f"{ms:,.{int(ms < 10)}f} ms {what}" for ms, what in floors if ms]:
         advice += f" An idle engine needs {' and '.join(needs)}."
     return FeasibleTargets(least_ms[0], least_ms[1], targets_ms[0], targets_ms[1], advice)
+
+
+def quantile(times_s: Iterable[float], share: float = FEASIBLE_SHARE) -> float | None:
+    ordered_s = sorted(times_s)
+    return ordered_s[int(share * len(ordered_s))] if ordered_s else None
 
 
 def round_up(value: float) -> float:

@@ -134,9 +134,8 @@ class Fleet:
             self._progress[engine] = tokens, since_s
             expected_s = engine.pacer.lone_first_token_s(sum(each.uncached_tokens for each in engine.flights))
             # An answer that does not stream shows no progress, and may be what the streams wait for.
-            if now - since_s > max(LEAST_STALL_S, STALL_FACTOR * expected_s) and len(streams) == len(
-                engine.flights
-            ):
+            has_only_streams = len(streams) == len(engine.flights)
+            if has_only_streams and now - since_s > max(LEAST_STALL_S, STALL_FACTOR * expected_s):
                 silent_s[engine.name] = now - since_s
         if not silent_s:
             return None

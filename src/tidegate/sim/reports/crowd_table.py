@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tidegate.core.diagnosis.words import counted
 from tidegate.sim.reports.crowd_summary import CrowdSummary
 from tidegate.sim.reports.terminal import Line, percent, print_sections, spread_cell
 
@@ -41,10 +42,6 @@ def crowd_sections(summaries: list[CrowdSummary]) -> list[list[Line]]:
 
 def played(summary: CrowdSummary) -> str:
     return f"{counted(summary.agents, 'agent')}, over {summary.seconds:,g} s after the warm-up."
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def print_crowd_table(summaries: list[CrowdSummary], heading: str) -> None:
